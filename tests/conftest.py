@@ -1,0 +1,56 @@
+"""Keeps every test on loopback, and gives the parts that most tests share."""
+
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    SPARK_LOCAL_IP="127.0.0.1",
+    AWS_ACCESS_KEY_ID="dummy-key-id",
+    AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    PYSPARK_PYTHON=sys.executable,
+    PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.servers"]
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from pyspark.sql import SparkSession
+
+    session = (
+        SparkSession.builder.master("local[2]")
+        .config("spark.ui.enabled", "false")
+        .config("spark.ui.showConsoleProgress", "false")
+        .config("spark.sql.shuffle.partitions", "4")
+        .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")
+        .getOrCreate()
+    )
+    session.sparkContext.setLogLevel("OFF")
+    yield session
+    session.stop()
+
+
+@pytest.fixture(scope="session")
+def tracking_uri(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('tracking')}/mlflow.db"
+
+
+@pytest.fixture
+def experiment(tracking_uri, tmp_path):
+    """A new, active experiment whose artifacts go to ``tmp_path / "artifacts"``."""
+    import mlflow
+
+    mlflow.set_tracking_uri(tracking_uri)
+    created = mlflow.create_experiment(str(tmp_path), artifact_location=str(tmp_path / "artifacts"))
+    yield mlflow.set_experiment(experiment_id=created)
+    mlflow.end_run()
