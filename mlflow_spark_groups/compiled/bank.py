@@ -1,0 +1,143 @@
+"""The programs of many groups, ready for the scoring kernel."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mlflow_spark_groups.compiled import layout
+from mlflow_spark_groups.compiled.inputs import Inputs, one_chunk, text_buffers
+from mlflow_spark_groups.compiled.program import Link, Program
+from mlflow_spark_groups.errors import DamagedPackError
+
+# A program's columns in a shard. A model that did not compile has empty lists.
+PROGRAM_FIELDS = (
+    pa.field("code", pa.list_(pa.int32())),
+    pa.field("numbers", pa.list_(pa.float64())),
+    pa.field("words", pa.list_(pa.string())),
+    pa.field("classes", pa.string()),  # a JSON list; empty unless the model is a classifier
+)
+
+
+def program_columns(flats: Sequence[layout.Flat | None], classes: Sequence[Sequence[Any]]) -> list[pa.Array]:
+    nothing = layout.Flat(np.zeros(0, np.int32), np.zeros(0), [])
+    parts = [flat or nothing for flat in flats]
+    labels = [json.dumps(list(own)) if len(own) else "[]" for own in classes]
+    columns = [*([part[i] for part in parts] for i in range(3)), labels]
+    return [pa.array(column, field.type) for column, field in zip(columns, PROGRAM_FIELDS, strict=True)]
+
+
+def _values_and_starts(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    lists = one_chunk(column)
+    starts = lists.offsets.to_numpy().astype(np.int64)
+    return lists.flatten(), starts - starts[0]
+
+
+class Bank:
+    """Programs that share their inputs and their output columns.
+
+    Parameters
+    ----------
+    table
+        One program a row, in the columns ``PROGRAM_FIELDS``.
+    inputs
+        The number of features.
+    classes
+        All labels, in the order of the probability columns; empty for regressors.
+    width
+        The number of values that a regressor predicts.
+    """
+
+    def __init__(self, table: pa.Table, inputs: int, classes: Sequence[Any], width: int = 1) -> None:
+        code, code_at = _values_and_starts(table["code"])
+        numbers, numbers_at = _values_and_starts(table["numbers"])
+        words, words_at = _values_and_starts(table["words"])
+        code, numbers = code.to_numpy().copy(), numbers.to_numpy().copy()
+        self.compiled = np.diff(code_at) > 0
+        self.arrays: tuple[np.ndarray, ...] = ()
+        if not self.compiled.any():
+            return
+        from mlflow_spark_groups.compiled import loading  # imports Numba
+
+        sets = one_chunk(table["classes"]).dictionary_encode()
+        label_set = sets.indices.to_numpy().astype(np.int64)
+        own_classes = [json.loads(text) for text in sets.dictionary.to_pylist()]
+        n_classes = np.array([len(own) for own in own_classes])
+        labels = np.zeros((len(own_classes), max(n_classes.max(), 1)), np.int64)
+        column_of = {label: i for i, label in enumerate(classes)}
+        try:
+            for row, own in zip(labels, own_classes, strict=True):
+                row[: len(own)] = [column_of[label] for label in own]
+            first = code_at[:-1][self.compiled]
+            link, scores = code[first + layout.LINK], code[first + layout.SCORES]
+            answers = np.where((scores == 1) & (link > Link.SHARES) | (link == Link.LOGISTIC), 2, scores)
+            expected = n_classes[label_set[self.compiled]] if classes else width
+            sound = (code[first + layout.INPUTS] == inputs) & (answers == expected)
+            sound &= (link >= Link.SHARES) == bool(classes)
+
+            nodes_at = self._count_nodes(code, code_at)
+            nodes = np.empty(nodes_at[-1], loading.NODE)
+            if not (
+                sound.all() and loading.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at)
+            ):
+                raise ValueError("positions out of range")
+        except (LookupError, ValueError) as error:
+            raise DamagedPackError(
+                "A compiled model does not follow the pack format. Log it again."
+            ) from error
+        texts = (*text_buffers(words), words_at)
+        self.arrays = (code, code_at, numbers, numbers_at, *texts, nodes, nodes_at, labels, label_set)
+
+    def _count_nodes(self, code: np.ndarray, code_at: np.ndarray) -> np.ndarray:
+        slots = np.flatnonzero(self.compiled)
+        slots = slots[code[code_at[slots] + layout.TREES] != 0]
+        head = code_at[slots] + code[code_at[slots] + layout.HEAD_CODE]
+        counts = np.zeros(len(code_at), np.int64)
+        counts[slots + 1] = np.clip(code[head + code[head] + 2], 0, np.diff(code_at)[slots])
+        return np.cumsum(counts)
+
+    @classmethod
+    def of(cls, program: Program) -> Bank:
+        """A bank whose only slot holds this program."""
+        columns = program_columns([layout.flatten(program)], [program.head.classes])
+        table = pa.table(columns, schema=pa.schema(PROGRAM_FIELDS))
+        return cls(table, program.inputs, program.head.classes, len(program.head.base))
+
+    @property
+    def nbytes(self) -> int:
+        return self.compiled.nbytes + sum(array.nbytes for array in self.arrays)
+
+    def score(
+        self,
+        inputs: Inputs,
+        order: np.ndarray,
+        starts: np.ndarray,
+        slots: np.ndarray,
+        proba: bool,
+        out: np.ndarray,
+        status: np.ndarray,
+    ) -> None:
+        """Score rows ``order[starts[i]:starts[i + 1]]`` with the program in ``slots[i]``.
+
+        Positions are int64. ``out`` is float64 and gets a regressor's values, a classifier's
+        probabilities or, in one column, the position of its label. ``status`` is int8 and starts as zeros.
+        """
+        from mlflow_spark_groups.compiled.kernels import score
+
+        score(self.arrays, tuple(inputs), order, starts, slots, proba, out, status)
+
+
+def run(
+    program: Program, inputs: Inputs, proba: bool = False, bank: Bank | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Score every row with one program, whose bank may be given. Gives ``out`` and ``status``."""
+    head, rows = program.head, inputs.matrix.shape[1]
+    width = (len(head.classes) if proba else 1) if head.classes else len(head.base)
+    out, status = np.empty((rows, width)), np.zeros(rows, np.int8)
+    whole = (np.arange(rows), np.array([0, rows]), np.zeros(1, np.int64))
+    (bank or Bank.of(program)).score(inputs, *whole, proba, out, status)
+    return out, status

@@ -1,0 +1,121 @@
+"""The kernel that checks stored programs and lays their trees out for scoring.
+
+The scoring kernel reads memory without bounds checks, so every position that it will use is checked here.
+"""
+
+import numpy as np
+
+from mlflow_spark_groups.compiled import layout as at
+from mlflow_spark_groups.compiled.jit import kernel
+from mlflow_spark_groups.compiled.program import Link, Op
+
+# Siblings are adjacent, so a step down is `left + (x > value)` and needs no branch. `column` is a table
+# column times four, plus the split's flags. A leaf is its own left child and reads a column of -inf; its
+# value is the leaf's, or where the leaf's values start if it has several.
+NODE = np.dtype([("value", np.float64), ("left", np.uint32), ("column", np.uint32)], align=True)
+
+
+@kernel(boundscheck=True)
+def check_steps(code: np.ndarray, n_numbers: int, n_words: int) -> bool:
+    width, position, used = code[at.INPUTS], at.HEADER, 0
+    sound = width >= 0
+    for _ in range(code[at.STEPS]):
+        op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
+        sources, values = code[position + at.STEP_SOURCES], code[position + at.STEP_VALUES]
+        words = code[position + at.STEP_WORDS]
+        if op < 0 or op > Op.ONE_HOT or flag < 0 or sources < 0 or values < 0 or words < 0:
+            return False
+        position += at.STEP_HEADER
+        for source in code[position : position + sources]:
+            sound &= 0 <= source < width
+        if op <= Op.AS_MISSING:
+            sound &= values == sources
+        elif op == Op.LOOKUP:
+            sound &= sources == 1 and values >= 2 and (words == 0 or values == words + 2)
+        elif op == Op.ONE_HOT:
+            sound &= sources == 1
+            width += flag - 1
+        width += 0 if op == Op.REQUIRE else sources
+        position, used, n_words = position + sources, used + values, n_words - words
+    sound &= position == code[at.HEAD_CODE] and used == code[at.HEAD_NUMBERS] and n_words >= 0
+    sources, scores = code[position], code[at.SCORES]
+    for source in code[position + 1 : position + 1 + sources]:
+        sound &= 0 <= source < width
+    weights = 0 if code[at.TREES] else sources * scores
+    sound &= (
+        0 <= sources < len(code) - position and width == code[at.WIDTH] and 0 <= code[at.LINK] <= Link.VOTE
+    )
+    return sound and scores > 0 and used + at.BASE + scores + weights <= n_numbers
+
+
+@kernel(boundscheck=True)
+def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray) -> bool:
+    sources, count = code[at.HEAD_CODE] + 1, code[at.TREES]
+    header = sources + code[sources - 1]
+    leaf_width, n_nodes, n_splits = code[header], code[header + 1], code[header + 2]
+    sizes = header + 3
+    features = sizes + 2 * count
+    flags = features + n_nodes
+    thresholds = code[at.HEAD_NUMBERS] + at.BASE + code[at.SCORES]
+    leaves = thresholds + n_splits
+    sets = leaves + (n_nodes - n_splits) * leaf_width
+    if count < 0 or leaf_width < 1 or not 0 <= n_splits < n_nodes or sets > len(numbers):
+        return False
+    place = np.zeros(n_nodes, np.int64)  # where each stored node goes
+    root = split = leaf = 0
+    for tree in range(count):
+        end, output = root + code[sizes + tree], code[sizes + count + tree]
+        if end <= root or not 0 <= output <= code[at.SCORES] - leaf_width:
+            return False
+        place[root], free = root, root + 1
+        for stored in range(root, end):
+            node, feature = nodes[place[stored]], code[features + stored]
+            if stored > root and place[stored] == 0:
+                return False
+            if feature < 0:
+                start = leaves + leaf * leaf_width
+                node.value = numbers[start] if leaf_width == 1 else start
+                node.left, node.column = place[stored], code[at.WIDTH] * 4
+                leaf += 1
+                continue
+            flag = code[flags + split] & 3
+            left, right = stored + code[flags + n_splits + split], stored + code[flags + 2 * n_splits + split]
+            if feature >= code[sources - 1] or min(left, right) <= stored or max(left, right) >= end:
+                return False
+            if left == right or place[left] or place[right]:
+                return False
+            node.value = numbers[thresholds + split]
+            if flag & at.CATEGORICAL:
+                node.value += sets
+                if not (node.value >= sets and 0 <= numbers[int(node.value)] < len(numbers) - node.value):
+                    return False
+            node.left, node.column = free, code[sources + feature] * 4 + flag
+            place[left], place[right] = free, free + 1
+            free, split = free + 2, split + 1
+        root = end
+    return root == n_nodes and split == n_splits
+
+
+@kernel(boundscheck=True)
+def load(
+    code: np.ndarray,
+    code_at: np.ndarray,
+    numbers: np.ndarray,
+    numbers_at: np.ndarray,
+    words_at: np.ndarray,
+    nodes: np.ndarray,
+    nodes_at: np.ndarray,
+) -> bool:
+    """Check each program of a bank, and fill in ``nodes``."""
+    for slot in range(len(code_at) - 1):
+        own_code = code[code_at[slot] : code_at[slot + 1]]
+        own_numbers = numbers[numbers_at[slot] : numbers_at[slot + 1]]
+        if len(own_code) == 0:
+            continue
+        if not check_steps(own_code, len(own_numbers), words_at[slot + 1] - words_at[slot]):
+            return False
+        if own_code[at.TREES] and not lay_out_trees(
+            own_code, own_numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]]
+        ):
+            return False
+    return True

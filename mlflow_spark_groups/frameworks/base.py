@@ -1,0 +1,60 @@
+"""What the project needs of a model library, and how it treats a library that it knows nothing about."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlflow_spark_groups.compiled.layout import Flat
+from mlflow_spark_groups.compiled.program import Builder, Columns, Head, NotCompilable
+from mlflow_spark_groups.frameworks import pickling, remainder
+
+
+class Table(NamedTuple):
+    """Columns of a program under construction, as a model or a pipeline's step receives them."""
+
+    columns: Columns
+    names: tuple[str, ...] | None  # None where the step receives a bare array
+
+
+class Framework:
+    """Stores a model as a pickle, and scores it with its own methods."""
+
+    kind = "pickle"  # in a shard; the name of the module whose FRAMEWORK can load the entry
+    pickled = True  # whether loading an entry runs code
+    self_scoring = False  # whether the compiled program is all there is to score with
+
+    def compile(self, model: Any, builder: Builder, table: Table) -> Head:
+        """Add the model's preprocessing to ``builder`` and give its head, or raise ``NotCompilable``.
+
+        Subclasses can override anything, so compile exact classes only.
+        """
+        raise NotCompilable(f"{type(model).__name__} has no compiled form")
+
+    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
+        """What must be stored beside the compiled program. Adds the packages it needs to ``seen``."""
+        return pickling.dumps(model, seen) if flat is None else remainder.dump(model, flat, seen)
+
+    def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
+        return pickling.loads(data) if flat is None else remainder.load(data, flat)
+
+    def features(self, model: Any) -> list[str] | None:
+        """The names of the model's input columns, if it knows them."""
+        names = getattr(model, "feature_names_in_", None)
+        return None if names is None else [str(name) for name in names]
+
+    def classes(self, model: Any) -> Sequence[Any]:
+        """A classifier's labels in the order of its probabilities; empty for other models."""
+        return getattr(model, "classes_", ())
+
+    def predict(self, model: Any, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
+        """The model's own answer for a frame of the pack's features."""
+        names = self.features(model)
+        if names is None and hasattr(model, "n_features_in_"):
+            return getattr(model, method)(np.asarray(rows))  # it was fitted on an array
+        if names is not None and names != list(rows.columns) and set(names) <= set(rows.columns):
+            rows = rows[names]
+        return getattr(model, method)(rows)

@@ -1,0 +1,104 @@
+"""Models to and from the rows of a shard."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, program_columns
+from mlflow_spark_groups.compiled.layout import Flat, flatten
+from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Program
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks.base import Table
+
+ENTRY_SCHEMA = pa.schema([("kind", pa.string()), *PROGRAM_FIELDS, ("model", pa.large_binary())])
+LARGEST_MODEL = 2**31 - 2**20  # a Parquet page holds at most 2 GiB
+
+
+class Entry(NamedTuple):
+    kind: str
+    flat: Flat | None
+    classes: Sequence[Any]
+    data: bytes | None  # None in a scoring-only pack
+    not_compiled: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data or b"") + (self.flat.code.nbytes + self.flat.numbers.nbytes if self.flat else 0)
+
+
+def compile_model(model: Any, features: Sequence[str]) -> Program:
+    """The model as a program over these input columns. Raises ``NotCompilable`` with the reason."""
+    framework, builder = frameworks.of(model), Builder(len(features))
+    names = framework.features(model)
+    if names is None or names == list(features):
+        table = Table(tuple(range(len(features))), tuple(features))
+    elif set(names) <= set(features):
+        table = Table(tuple(map(features.index, names)), tuple(names))
+    else:
+        raise NotCompilable(f"{type(model).__name__} names its columns otherwise")
+    return builder.finish(framework.compile(model, builder, table))
+
+
+def labels_of(model: Any) -> list[Any]:
+    classes = frameworks.of(model).classes(model)
+    labels = classes.tolist() if isinstance(classes, np.ndarray) else list(() if classes is None else classes)
+    labels = [label.item() if isinstance(label, np.generic) else label for label in labels]
+    for label in labels:
+        if not isinstance(label, int | float | str):
+            raise InputError(
+                f"{type(model).__name__} has the class {label!r}. A classifier must have one target whose "
+                "labels are integers, floats, text or booleans."
+            )
+    return labels
+
+
+def encode(
+    model: Any,
+    features: Sequence[str],
+    seen: set[str],
+    *,
+    scoring_only: bool = False,
+    veto: str | None = None,
+) -> Entry:
+    """Compile a model unless ``veto`` gives a reason not to, and serialize what the program lacks."""
+    framework, flat, reason = frameworks.of(model), None, veto
+    classes = labels_of(model)
+    if not veto or framework.self_scoring:
+        try:
+            flat, reason = flatten(compile_model(model, features)), None
+        except NotCompilable as error:
+            reason = str(error)
+    if flat is None and (scoring_only or framework.self_scoring):
+        remedy = "Leave scoring_only off." if scoring_only else "Use only steps that have a compiled form."
+        raise InputError(f"This model has to be compiled, but {reason}. {remedy}")
+    entry = Entry(
+        framework.kind, flat, classes, None if scoring_only else framework.dump(model, flat, seen), reason
+    )
+    if entry.nbytes > LARGEST_MODEL:
+        raise InputError(
+            f"The model takes {entry.nbytes:,} bytes, and the limit is 2 GiB. Use a smaller model."
+        )
+    return entry
+
+
+def decode(entry: Entry) -> Any:
+    assert entry.data is not None
+    return frameworks.named(entry.kind).load(entry.data, entry.flat, entry.classes)
+
+
+def to_table(entries: Sequence[Entry]) -> pa.Table:
+    programs = program_columns([entry.flat for entry in entries], [entry.classes for entry in entries])
+    kinds, data = [entry.kind for entry in entries], [entry.data for entry in entries]
+    return pa.table([kinds, *programs, data], schema=ENTRY_SCHEMA)
+
+
+def from_table(table: pa.Table, row: int) -> Entry:
+    kind, code, numbers, words, classes, data = (table[name][row] for name in ENTRY_SCHEMA.names)
+    flat = Flat(code.values.to_numpy(), numbers.values.to_numpy(), words.as_py()) if len(code) else None
+    return Entry(kind.as_py(), flat, json.loads(classes.as_py()), data.as_py())

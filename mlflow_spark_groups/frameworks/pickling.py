@@ -1,0 +1,108 @@
+"""Pickles that load in another process, and MLflow's switches that forbid loading them."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from mlflow_spark_groups.bootstrap import PACKAGE
+from mlflow_spark_groups.errors import ScoringError
+
+_SWITCHES = ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
+_ALWAYS_PRESENT = {PACKAGE, "pyspark", "py4j", "__main__", "__mp_main__"}
+_registry_lock = threading.Lock()
+_registrations: dict[str, int] = {}
+
+
+def forbidding_switch() -> str | None:
+    return next(
+        (name for name in _SWITCHES if os.environ.get(name, "true").lower() not in ("true", "1")), None
+    )
+
+
+def require_unpickling_allowed() -> None:
+    if switch := forbidding_switch():
+        raise ScoringError(
+            f"This needs a pickle to be loaded, which runs code, and {switch} is {os.environ[switch]!r}. "
+            "Set it to 'true' if you trust the model. The groups table and compiled scoring need no pickle."
+        )
+
+
+class _Pickler(cloudpickle.Pickler):
+    seen: set[str]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType):
+            self.seen.add(obj.__module__ or "builtins")
+            return super().reducer_override(obj)
+        if isinstance(obj, ModuleType):
+            self.seen.add(obj.__name__)
+        return NotImplemented
+
+
+def dumps(
+    obj: Any,
+    seen: set[str] | None = None,
+    buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
+) -> bytes:
+    """Bytes that ``pickle`` and ``joblib.load`` open. Adds the modules that they name to ``seen``."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=5, buffer_callback=buffer_callback)
+    pickler.seen = set() if seen is None else seen
+    pickler.dump(obj)
+    return file.getvalue()
+
+
+def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
+    require_unpickling_allowed()
+    return pickle.loads(data, buffers=buffers)
+
+
+def _local_modules(code_paths: Iterable[str | os.PathLike[str]]) -> list[ModuleType]:
+    """Imported pure-Python packages that are not installed, and that ``code_paths`` does not bring."""
+    elsewhere = (sysconfig.get_path("stdlib"), *(str(Path(path).resolve()) for path in code_paths))
+    local: dict[str, bool] = {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(file, str):
+            top = name.partition(".")[0]
+            installed = "site-packages" in file or "dist-packages" in file or file.startswith(elsewhere[0])
+            if not installed and not file.endswith(tuple(EXTENSION_SUFFIXES)):
+                installed = any(Path(file).resolve().is_relative_to(path) for path in elsewhere[1:])
+                local[top] = local.get(top, True) and not installed
+            else:
+                local[top] = False
+    tops = (top for top, is_local in local.items() if is_local and top not in _ALWAYS_PRESENT)
+    return [module for top in tops if (module := sys.modules.get(top)) and module.__name__ == top]
+
+
+@contextmanager
+def local_code_by_value(code_paths: Iterable[str | os.PathLike[str]] | None = None) -> Iterator[None]:
+    """Pickle the user's own modules as cloudpickle does a notebook: with their code inside."""
+    with _registry_lock:
+        users_own = cloudpickle.list_registry_pickle_by_value() - _registrations.keys()
+        modules = [module for module in _local_modules(code_paths or ()) if module.__name__ not in users_own]
+        for module in modules:
+            _registrations[module.__name__] = _registrations.get(module.__name__, 0) + 1
+            cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        with _registry_lock:
+            for module in modules:
+                _registrations[module.__name__] -= 1
+                if not _registrations[module.__name__]:
+                    del _registrations[module.__name__]
+                    cloudpickle.unregister_pickle_by_value(module)

@@ -1,0 +1,149 @@
+"""What a compiled model stores beside its program, so that no array is stored twice.
+
+The model is pickled with its arrays kept out of the stream. An array that the program's numbers already
+hold becomes a reference to them, and scikit-learn's trees are rebuilt from the program's trees and the
+statistics that scoring does not need. docs/format.md gives the bytes.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mlflow_spark_groups.compiled.layout import TREES, Flat, positions, unflatten
+from mlflow_spark_groups.compiled.program import Trees
+from mlflow_spark_groups.frameworks import pickling
+
+LITERAL, NUMBERS, NODES, VALUES = range(4)
+_COUNTS = struct.Struct("<QQ")  # buffers, bytes of pickle
+_BUFFER = struct.Struct("<BQQ")  # source, start, bytes
+_NODE = np.dtype(
+    [
+        *((name, "<i8") for name in ("left_child", "right_child", "feature")),
+        *((name, "<f8") for name in ("threshold", "impurity")),
+        ("n_node_samples", "<i8"),
+        ("weighted_n_node_samples", "<f8"),
+        ("missing_go_to_left", "u1"),
+    ],
+    align=True,
+)
+_UNDEFINED = -2  # scikit-learn's feature and threshold at a leaf
+_LARGEST_SEARCH = 1 << 20
+# Columns of a node's statistics.
+_ROWS, _WEIGHT, _IMPURITY, _VALUE = range(4)
+
+
+def dump(model: Any, flat: Flat, seen: set[str]) -> bytes:
+    buffers: list[pickle.PickleBuffer] = []
+    stream = pickling.dumps(model, seen, buffers.append)
+    arrays = [memoryview(buffer).obj for buffer in buffers]
+    node_at = [i for i, array in enumerate(arrays[:-1]) if getattr(array, "dtype", None) == _NODE]
+    statistics = _pack_trees([arrays[i] for i in node_at], [arrays[i + 1] for i in node_at], flat)
+    sources = {} if statistics is None else {i + k: NODES + k for i in node_at for k in (0, 1)}
+    numbers = flat.numbers[:_LARGEST_SEARCH].tobytes()
+    ends, table, literals = [0, 0, 0, 0], [], []
+    for i, buffer in enumerate(buffers):
+        raw, source = buffer.raw(), sources.get(i, LITERAL)
+        if source == LITERAL and (start := numbers.find(raw)) >= 0:
+            table.append(_BUFFER.pack(NUMBERS, start, len(raw)))
+            continue
+        table.append(_BUFFER.pack(source, ends[source], len(raw)))
+        ends[source] += len(raw)
+        if source == LITERAL:
+            literals.append(raw)
+    return b"".join([_COUNTS.pack(len(table), len(stream)), *table, stream, *literals, statistics or b""])
+
+
+def load(data: bytes, flat: Flat) -> Any:
+    count, stream_size = _COUNTS.unpack_from(data)
+    stream_at = _COUNTS.size + count * _BUFFER.size
+    table = list(_BUFFER.iter_unpack(data[_COUNTS.size : stream_at]))
+    rest = memoryview(data)[stream_at + stream_size :]
+    sources = [rest, memoryview(flat.numbers.tobytes())]
+    if statistics := rest[sum(size for source, _, size in table if source == LITERAL) :]:
+        sources += (memoryview(array.reshape(-1).view(np.uint8)) for array in _unpack_trees(statistics, flat))
+    buffers = [bytearray(sources[source][start : start + size]) for source, start, size in table]
+    return pickling.loads(data[stream_at : stream_at + stream_size], buffers)
+
+
+def _trees(flat: Flat) -> Trees:
+    trees = unflatten(flat).head.terms
+    assert isinstance(trees, Trees)
+    return trees
+
+
+def _structure(trees: Trees) -> Iterator[tuple[str, np.ndarray]]:
+    is_leaf = trees.feature < 0
+    yield "left_child", trees.left
+    yield "right_child", trees.right
+    yield "feature", np.where(is_leaf, _UNDEFINED, trees.feature)
+    yield "threshold", np.where(is_leaf, _UNDEFINED, trees.threshold)
+    yield "missing_go_to_left", trees.missing_left
+
+
+def _children(trees: Trees) -> tuple[np.ndarray, np.ndarray]:
+    roots = np.arange(len(trees.left)) - positions(trees.sizes)
+    return trees.left + roots, trees.right + roots
+
+
+def _merge(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Guess parents' statistics from their children's. Only correctly rounded operations may be used."""
+    merged = left + right
+    with np.errstate(all="ignore"):
+        share = (left[:, _WEIGHT] / merged[:, _WEIGHT])[:, None]
+        gap = left[:, _IMPURITY:] - right[:, _IMPURITY:]
+        merged[:, _IMPURITY:] = right[:, _IMPURITY:] + share * gap
+        spread = sum(gap[:, k] * gap[:, k] for k in range(1, gap.shape[1]))
+        merged[:, _IMPURITY] += share[:, 0] * (1 - share[:, 0]) * spread
+    merged[~np.isfinite(merged)] = 0  # the bits of a NaN differ between processors
+    return merged
+
+
+def _leaf_guess(trees: Trees) -> np.ndarray:
+    return np.hstack([np.zeros((len(trees.values), _VALUE)), trees.values])
+
+
+def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> bytes | None:
+    """The bits in which the nodes' statistics differ from a guess, or None if these are other trees."""
+    if not node_arrays or len(node_arrays) != flat.code[TREES]:
+        return None
+    trees = _trees(flat)
+    nodes, values = np.frombuffer(b"".join(node_arrays), _NODE), np.frombuffer(b"".join(value_arrays))
+    if values.size != trees.values.size or not all(
+        np.array_equal(nodes[name], part) for name, part in _structure(trees)
+    ):
+        return None
+    known = (nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"])
+    statistics = np.column_stack([*known, values.reshape(trees.values.shape)])
+    guess, splits = _leaf_guess(trees), np.flatnonzero(trees.feature >= 0)
+    left, right = _children(trees)
+    guess[splits] = _merge(statistics[left[splits]], statistics[right[splits]])
+    difference = statistics.view(np.uint64) ^ guess.view(np.uint64)
+    # Leaves apart from splits and byte by byte, so that the zeros lie together.
+    return difference[np.argsort(trees.feature >= 0, kind="stable")].view(np.uint8).T.tobytes()
+
+
+def _unpack_trees(data: memoryview, flat: Flat) -> tuple[np.ndarray, np.ndarray]:
+    trees = _trees(flat)
+    is_split, statistics = trees.feature >= 0, _leaf_guess(trees)
+    bits, difference = statistics.view(np.uint64), np.empty(statistics.shape, np.uint64)
+    stored = np.frombuffer(data, np.uint8).reshape(-1, len(is_split)).T.copy().view(np.uint64)
+    difference[np.argsort(is_split, kind="stable")] = stored
+    bits ^= difference
+    left, right = _children(trees)
+    levels, reached = [], np.cumsum(trees.sizes) - trees.sizes
+    while len(splits := reached[is_split[reached]]):
+        levels.append(splits)
+        reached = np.concatenate([left[splits], right[splits]])
+    for splits in reversed(levels):
+        guess = _merge(statistics[left[splits]], statistics[right[splits]])
+        bits[splits] = guess.view(np.uint64) ^ difference[splits]
+    nodes = np.zeros(len(is_split), _NODE)
+    for name, part in _structure(trees):
+        nodes[name] = part
+    nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"] = statistics[:, :_VALUE].T
+    return nodes, np.ascontiguousarray(statistics[:, _VALUE:])

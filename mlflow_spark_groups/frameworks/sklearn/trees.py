@@ -1,0 +1,73 @@
+"""scikit-learn's trees and forests as heads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from sklearn.utils import get_tags
+
+from mlflow_spark_groups.compiled.program import (
+    Builder,
+    Columns,
+    Head,
+    Link,
+    NotCompilable,
+    Op,
+    Require,
+    Trees,
+)
+
+
+def join_trees(estimators: Sequence[Any]) -> Trees:
+    """The nodes of fitted tree estimators, all adding to the first score."""
+    states = [estimator.tree_.__getstate__() for estimator in estimators]
+    nodes = np.frombuffer(b"".join(state["nodes"] for state in states), states[0]["nodes"].dtype)
+    return Trees(
+        sizes=np.array([state["node_count"] for state in states]),
+        outputs=np.zeros(len(states), np.int64),
+        feature=nodes["feature"],
+        threshold=nodes["threshold"],
+        left=nodes["left_child"],
+        right=nodes["right_child"],
+        missing_left=nodes["missing_go_to_left"],
+        values=np.concatenate([state["values"] for state in states]).reshape(len(nodes), -1),
+    )
+
+
+def as_float32(builder: Builder, columns: Columns, takes_nan: bool) -> Columns:
+    """Trees compare in float32, and refuse what overflows it."""
+    rounded = builder.add(Op.TO_FLOAT32, columns)
+    builder.require(rounded, Require.NOT_INFINITE if takes_nan else Require.FINITE)
+    return rounded
+
+
+@cache
+def _takes_nan(kind: type, criterion: str, splitter: str) -> bool:
+    return bool(get_tags(kind(criterion=criterion, splitter=splitter)).input_tags.allow_nan)
+
+
+def _forest(model: Any, builder: Builder, columns: Columns) -> Head:
+    members = getattr(model, "estimators_", [model])
+    first, is_classifier = members[0], hasattr(model, "classes_")
+    if is_classifier and model.n_outputs_ > 1:
+        raise NotCompilable(f"{type(model).__name__} has several targets")
+    takes_nan = _takes_nan(type(first), first.criterion, first.splitter) and first.monotonic_cst is None
+    trees = join_trees(members)
+    return Head(
+        as_float32(builder, columns, takes_nan),
+        np.zeros(trees.values.shape[1]),
+        trees,
+        Link.SHARES if is_classifier else Link.IDENTITY,
+        tuple(model.classes_.tolist()) if is_classifier else (),
+        divisor=len(members),
+    )
+
+
+HEADS: dict[str, Callable[[Any, Builder, Columns], Head]] = {
+    family + task: _forest
+    for family in ("DecisionTree", "ExtraTree", "RandomForest", "ExtraTrees")
+    for task in ("Regressor", "Classifier")
+}
