@@ -1,32 +1,75 @@
 """A folder on a file system."""
 
+import errno
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+
+from mlflow_spark_groups.storage.backend import Fault, open_source
+
+_DRAFT = ".artifact.uploading."  # MLflow's own local repository hides such names from its readers
+_FAULTS = {
+    errno.ENOENT: Fault.NO_FILE,
+    errno.ENOTDIR: Fault.NO_FILE,
+    errno.EISDIR: Fault.NO_FILE,
+    errno.EACCES: Fault.DENIED,
+    errno.EPERM: Fault.DENIED,
+    errno.EROFS: Fault.DENIED,
+}
 
 
 class LocalFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def upload(self, name: str, source: BinaryIO, size: int) -> None:
+    def upload(self, name: str, source: bytes | Path) -> None:
         target = self.root / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+        # On a shared disk, only a UUID tells one machine's draft from another's.
+        draft = target.with_name(_DRAFT + uuid.uuid4().hex)
         try:
-            with draft.open("xb") as sink:
-                shutil.copyfileobj(source, sink)
+            with open_source(source) as data, draft.open("xb") as sink:
+                shutil.copyfileobj(data, sink)
+                sink.flush()
+                os.fsync(sink.fileno())  # network file systems report a full disk only now
             draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        except BaseException:
+            with suppress(OSError):
+                draft.unlink()
+            raise
 
-    def read(self, name: str, start: int, length: int) -> bytes:
-        with (self.root / name).open("rb") as source:
-            source.seek(start)
-            return source.read(length)
+    def download(self, name: str, target: Path) -> None:
+        shutil.copyfile(self.root / name, target)
 
-    def list(self, prefix: str) -> dict[str, int]:
-        paths = (Path(at, name) for at, _, names in os.walk(self.root / prefix) for name in names)
-        return {path.relative_to(self.root).as_posix(): path.stat().st_size for path in paths}
+    def read(self, name: str, start: int, length: int | None) -> bytes:
+        with (self.root / name).open("rb") as file:
+            left = max(0, os.fstat(file.fileno()).st_size - start)
+            file.seek(start)
+            return file.read(left if length is None else min(length, left))
+
+    def entries(self, prefix: str, recursive: bool) -> Iterator[tuple[str, int | None]]:
+        try:
+            with os.scandir(self.root / prefix) as scan:
+                found = list(scan)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for entry in found:
+            name = prefix + entry.name
+            if entry.is_dir() and not recursive:
+                yield name, None
+            elif entry.is_dir(follow_symlinks=False):
+                yield from self.entries(f"{name}/", recursive)
+            # A recursive listing shows drafts, so that those of killed writers can be swept.
+            elif entry.is_file() and (recursive or not entry.name.startswith(_DRAFT)):
+                with suppress(FileNotFoundError):  # renamed or deleted since the scan
+                    yield name, entry.stat().st_size
+
+    def delete(self, name: str) -> None:
+        if not (path := self.root / name).is_dir():
+            path.unlink()
+
+    def diagnose(self, error: Exception) -> Fault:
+        return _FAULTS.get(getattr(error, "errno", 0), Fault.OTHER)
