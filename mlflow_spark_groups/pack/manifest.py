@@ -1,0 +1,112 @@
+"""The manifest: what a pack holds, and the checksums of its files. Writing it commits the pack."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mlflow_spark_groups.errors import DamagedPackError
+from mlflow_spark_groups.pack.columns import Column
+
+FORMAT = 1
+MANIFEST, GROUPS, PREDICT, USER_CODE, SHARDS = (
+    "manifest.json",
+    "groups.parquet",
+    "predict.pkl",
+    "code.zip",
+    "shards",
+)
+CHUNK = 1 << 17  # bytes under one checksum
+DIGEST = 32  # hexadecimal digits of a checksum
+_SHARD_NAME = re.compile(rf"{SHARDS}/[0-9a-f]{{32}}\.parquet")
+
+
+def digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:DIGEST]
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    size: int
+    digests: str  # of each chunk, end to end
+    blocks: list[int] = field(default_factory=list)  # of a shard: the entries in each row group
+
+    @classmethod
+    def of(cls, name: str, data: bytes, blocks: list[int] | None = None) -> File:
+        view = memoryview(data)
+        digests = "".join(digest(view[start : start + CHUNK]) for start in range(0, len(data), CHUNK))
+        return cls(name, len(data), digests, blocks or [])
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How a pack's models are called."""
+
+    keys: list[Column]
+    features: list[Column]
+    outputs: list[Column] = field(default_factory=list)  # of `method`, or a classifier's label
+    classes: list[Any] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)  # empty unless the pack was trained here
+    order_by: list[Column] = field(default_factory=list)
+    method: str = "predict"
+    on_unknown: str = "error"
+    whole_groups: bool = False  # whether a row's prediction depends on the other rows of its group
+    scoring_only: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # for the models' framework
+
+    @property
+    def program_inputs(self) -> list[str]:
+        return [column.name for column in self.features for _ in range(column.width or 1)]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    spec: Spec
+    files: list[File]  # the groups table, then any predict function and user code
+    shards: list[File]
+    pages: list[
+        list[str | None]
+    ]  # per column (level, then keys): its value at each page's first row, as text
+    counts: dict[str, int]  # groups by status, and `fallbacks`, `entries`, `compiled`
+    libraries: dict[str, str]  # distribution -> version, for those that the pickles need
+    facts: dict[str, str]  # how the pack was made, for people
+
+    def file(self, name: str) -> File | None:
+        return next((file for file in self.files if file.name == name), None)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":")).encode()
+
+    @classmethod
+    def parse(cls, data: bytes, where: str) -> Manifest:
+        try:
+            fields = json.loads(data)
+            require_known_format(fields.pop("format"), where)
+            spec = fields["spec"]
+            for part in ("keys", "features", "outputs", "order_by"):
+                spec[part] = [Column(**column) for column in spec[part]]
+            files, shards = ([File(**file) for file in fields[part]] for part in ("files", "shards"))
+            manifest = cls(**{**fields, "spec": Spec(**spec), "files": files, "shards": shards})
+            foreign = [file.name for file in files if file.name not in (GROUPS, PREDICT, USER_CODE)]
+            foreign += [shard.name for shard in shards if not _SHARD_NAME.fullmatch(shard.name)]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedPackError(
+                f"{MANIFEST} of {where} is not a manifest ({error!r}). Restore it."
+            ) from error
+        if foreign:
+            raise DamagedPackError(
+                f"{MANIFEST} of {where} lists {foreign[0]!r}, which cannot be a file of a pack. Restore the pack."
+            )
+        return manifest
+
+
+def require_known_format(version: Any, where: str) -> None:
+    if version != FORMAT:
+        raise DamagedPackError(
+            f"The pack at {where} has format version {version!r}, and this release reads version {FORMAT}. "
+            "Upgrade mlflow-spark-groups."
+        )

@@ -1,0 +1,224 @@
+"""Reading a pack lazily: one page of keys, or one block of models, at a time."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, Bank
+from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
+from mlflow_spark_groups.pack import cache
+from mlflow_spark_groups.pack.index import KeyIndex, key_names
+from mlflow_spark_groups.pack.manifest import MANIFEST, SHARDS, File, Manifest, digest
+from mlflow_spark_groups.pack.verified import DamagedFileError, VerifiedFile, size_fault
+from mlflow_spark_groups.storage.store import Store
+
+T = TypeVar("T")
+FEW_KEYS = 8  # up to here keys are found page by page; more load the index of all keys
+_PROGRAM = [field.name for field in PROGRAM_FIELDS]
+_BYTES_PER_KEY_COLUMN = 100  # in the index or a page's dict, roughly
+
+
+def read_manifest(store: Store, checksum: str) -> Manifest:
+    try:
+        data = store.get(MANIFEST)
+    except MissingFileError as error:
+        raise DamagedFileError(MANIFEST, str(store), "is missing") from error
+    manifest = Manifest.parse(data, str(store))
+    if digest(data) != checksum:
+        raise DamagedFileError(MANIFEST, str(store), "does not match the checksum in MLmodel")
+    return manifest
+
+
+def _sortable(key: Iterable[Any]) -> tuple[tuple[bool, Any], ...]:
+    return tuple((part is not None, part) for part in key)
+
+
+class Pack:
+    """An open pack. It is small and picklable; what it reads lives in the process's cache."""
+
+    def __init__(self, store: Store, manifest: Manifest, identity: str) -> None:
+        self.store, self.manifest, self.spec, self.identity = store, manifest, manifest.spec, identity
+
+    @classmethod
+    def open(cls, store: Store, checksum: str) -> Pack:
+        """Open a pack whose manifest has this checksum, provided that every shard is there."""
+        manifest, sizes = read_manifest(store, checksum), store.list(SHARDS)
+        for shard in manifest.shards:
+            if fault := size_fault(shard, sizes.get(shard.name)):
+                raise DamagedFileError(shard.name, str(store), fault)
+        identity = f"{checksum} {store}"
+        if folder := store.local_path:  # a file that was touched since is checked again
+            paths = (folder / file.name for file in (*manifest.files, *manifest.shards))
+            identity += f" {sum(path.stat().st_mtime_ns for path in paths if path.exists())}"
+        return cls(store, manifest, identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pack, (self.store, self.manifest, self.identity)
+
+    def cached(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
+        return cache.memory.get((self.identity, key), make)
+
+    def read_file(self, name: str) -> bytes | None:
+        file = self.manifest.file(name)
+        return VerifiedFile(self.store, file).read() if file else None
+
+    def _read(self, file: File, block: int | None, columns: Sequence[str] | None) -> pa.Table:
+        """These columns of one row group, or of all."""
+        source = VerifiedFile(self.store, file)
+
+        def footer() -> tuple[pq.FileMetaData, int]:
+            metadata = pq.read_metadata(source)
+            return metadata, 10 * metadata.serialized_size
+
+        try:
+            metadata = self.cached(file.name, footer)
+            reader = pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
+            if block is None:
+                source.fetch(0, file.size)
+                return reader.read(columns, use_threads=False)
+            if self.store.local_path is None:
+                source.fetch(*_span(metadata.row_group(block), columns))
+            return reader.read_row_group(block, columns, use_threads=False)
+        except pa.ArrowException as error:
+            raise DamagedFileError(
+                file.name, str(self.store), f"is not a table of a pack ({error})"
+            ) from error
+
+    # Keys
+
+    def groups(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._read(self.manifest.files[0], None, columns)
+
+    @cached_property
+    def _identity_columns(self) -> list[str]:
+        return ["level", *key_names(len(self.spec.keys))]
+
+    def index(self) -> tuple[KeyIndex, np.ndarray]:
+        """The index of all keys, and each row's entry with a last -1 for the row -1."""
+
+        def make() -> tuple[tuple[KeyIndex, np.ndarray], int]:
+            table = self.groups([*self._identity_columns, "entry"])
+            index, entries = KeyIndex(table, len(self.spec.keys)), np.append(table["entry"].to_numpy(), -1)
+            return (index, entries), table.nbytes + _BYTES_PER_KEY_COLUMN * len(table) * len(self.spec.keys)
+
+        return self.cached("index", make)
+
+    @cached_property
+    def _page_starts(self) -> list[tuple[tuple[bool, Any], ...]]:
+        kinds = [pa.int8(), *(key.arrow for key in self.spec.keys)]
+        texts = zip(self.manifest.pages, kinds, strict=True)
+        columns = [pa.array(own, pa.string()).cast(kind).to_pylist() for own, kind in texts]
+        return [_sortable(first) for first in zip(*columns, strict=True)]
+
+    def _page(
+        self, prefix: Sequence[Any]
+    ) -> tuple[int, tuple[Any, ...], dict[tuple[Any, ...], tuple[int, int]]]:
+        identity = (len(prefix), *prefix, *[None] * (len(self.spec.keys) - len(prefix)))
+        page = max(bisect_right(self._page_starts, _sortable(identity)) - 1, 0)
+
+        def make() -> tuple[dict[tuple[Any, ...], tuple[int, int]], int]:
+            table = self._read(self.manifest.files[0], page, [*self._identity_columns, "entry"])
+            identities = zip(*(table[name].to_pylist() for name in self._identity_columns), strict=True)
+            places = enumerate(table["entry"].to_numpy().tolist())
+            return dict(zip(identities, places, strict=True)), _BYTES_PER_KEY_COLUMN * len(
+                table
+            ) * table.num_columns
+
+        return page, identity, self.cached(("page", page), make)
+
+    def entry_of(self, prefix: Sequence[Any]) -> int:
+        """The entry for exactly this key or prefix, given as canonical Python values, or -1."""
+        _, identity, places = self._page(prefix)
+        return places.get(identity, (0, -1))[1]
+
+    def record_of(self, prefix: Sequence[Any]) -> dict[str, Any] | None:
+        page, identity, places = self._page(prefix)
+        if identity not in places:
+            return None
+        return self._read(self.manifest.files[0], page, None).slice(places[identity][0], 1).to_pylist()[0]
+
+    def route(self, keys: Sequence[pa.Array], count: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each key, the entry that answers and its level; both are -1 where none does."""
+        depths = range(len(keys), -1 if self.manifest.counts["fallbacks"] else len(keys) - 1, -1)
+        entries, levels = np.full(count, -1), np.full(count, -1, np.int32)
+        if keys and count <= FEW_KEYS:
+            for row, key in enumerate(zip(*(column.to_pylist() for column in keys), strict=True)):
+                for depth in depths:
+                    if (entry := self.entry_of(key[:depth])) >= 0:
+                        entries[row], levels[row] = entry, depth
+                        break
+            return entries, levels
+        index, entry_of_row = self.index()
+        rows = index.match(keys, count)
+        for depth in reversed(depths):
+            found = entry_of_row[rows[depth]]
+            np.copyto(entries, found, where=found >= 0)
+            np.copyto(levels, depth, where=found >= 0)
+        return entries, levels
+
+    # Models
+
+    @cached_property
+    def _blocks(self) -> list[tuple[File, int]]:
+        return [(shard, i) for shard in self.manifest.shards for i in range(len(shard.blocks))]
+
+    @cached_property
+    def block_starts(self) -> np.ndarray:
+        """The first entry of each block, then the number of entries."""
+        return np.cumsum([0, *(size for shard in self.manifest.shards for size in shard.blocks)])
+
+    def block_of(self, entries: Any) -> Any:
+        return self.block_starts.searchsorted(entries, "right") - 1
+
+    def read_block(self, block: int, columns: Sequence[str] | None = None) -> pa.Table:
+        if block >= len(self._blocks):
+            raise DamagedPackError(
+                f"The groups table at {self.store} points past the last shard. Restore the pack."
+            )
+        shard, row_group = self._blocks[block]
+        table = self._read(shard, row_group, columns)
+        if len(table) != shard.blocks[row_group]:
+            raise DamagedFileError(shard.name, str(self.store), "has other blocks than the manifest says")
+        return table
+
+    def block(self, block: int) -> pa.Table:
+        return self.cached(("block", block), lambda: (table := self.read_block(block), table.nbytes))
+
+    def bank(self, block: int) -> Bank:
+        def make() -> tuple[Bank, int]:
+            spec = self.spec
+            table, width = self.read_block(block, _PROGRAM), spec.outputs[0].width or 1
+            bank = Bank(table, len(spec.program_inputs), spec.classes, width)
+            return bank, bank.nbytes
+
+        return self.cached(("bank", block), make)
+
+    def prefetch(self, blocks: Iterable[int], programs_only: bool) -> None:
+        """Download blocks side by side into the machine's cache, where each would else wait its turn."""
+        if self.store.local_path is not None:
+            return
+        kind, columns = ("bank", _PROGRAM) if programs_only else ("block", None)
+        missing = [block for block in blocks if (self.identity, (kind, block)) not in cache.memory]
+        if len(missing) > 1:
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda block: len(self.read_block(block, columns)), missing[:_PREFETCH]))
+
+
+_PREFETCH = 256  # blocks: well within the disk cache
+
+
+def _span(block: pq.RowGroupMetaData, columns: Sequence[str] | None) -> tuple[int, int]:
+    chunks = [block.column(i) for i in range(block.num_columns)]
+    chunks = [chunk for chunk in chunks if not columns or chunk.path_in_schema.partition(".")[0] in columns]
+    starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+    return min(starts), max(
+        start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)
+    )
