@@ -75,7 +75,5 @@ def _read_through_arrow(column: object, texts: list[pa.Array]) -> tuple[np.ndarr
         texts.append(coded.dictionary.cast(pa.large_string()))
         return coded.indices.to_numpy(zero_copy_only=False) + first, TEXT
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        is_object = isinstance(column, np.ndarray)
-        return values, DOUBLE if is_object else _number_kind(np.dtype(kind.to_pandas_dtype()))
+        return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), DOUBLE
     return np.nan, OTHER

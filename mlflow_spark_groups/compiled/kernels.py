@@ -93,10 +93,12 @@ def _run_steps(
         op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
         count, n_values = code[position + at.STEP_SOURCES], code[position + at.STEP_VALUES]
         n_words, sources = code[position + at.STEP_WORDS], position + at.STEP_HEADER
-        kind = 0
+        kind, any_single = 0, False
         for j in range(count):
             kind = max(kind, kinds[code[sources + j]])
-        if kind > (TEXT if n_words else DOUBLE):
+            any_single |= kinds[code[sources + j]] == SINGLE
+        by_type = op == Op.REQUIRE and flag == Require.NOT_FLOAT32
+        if any_single if by_type else kind > (TEXT if n_words else DOUBLE):
             for row in range(rows):
                 status[row] = REFUSED
             return
@@ -104,7 +106,7 @@ def _run_steps(
         single = op == Op.TO_FLOAT32 or (op <= Op.FILL and flag != Rounding.NONE and kind == SINGLE)
         for j in range(made):
             kinds[width + j] = SINGLE if single else DOUBLE
-        for j in range(count):
+        for j in range(0 if by_type else count):
             source = code[sources + j]
             if op == Op.REQUIRE:
                 for row in range(rows):
@@ -165,7 +167,7 @@ def _add_trees(
     header = code[at.HEAD_CODE] + 1 + code[code[at.HEAD_CODE]]
     leaf_width, sizes = code[header], header + 3
     place, cell, walking = work[0], work[1], work[2]
-    root, together = 0, WALKS // rows
+    root, together, single = 0, WALKS // rows, numbers[code[at.HEAD_NUMBERS] + at.FLOAT32] != 0
     for first in range(0, count, together):
         last, active = min(first + together, count), 0
         for tree in range(first, last):
@@ -191,7 +193,8 @@ def _add_trees(
             for row in range(rows):
                 value = nodes[place[uint64((tree - first) * rows + row)]].value
                 if leaf_width == 1:
-                    scores[uint64(row * n_scores + output)] += value
+                    value += scores[uint64(row * n_scores + output)]
+                    scores[uint64(row * n_scores + output)] = np.float32(value) if single else value
                 else:
                     for k in range(leaf_width):
                         scores[uint64(row * n_scores + output + k)] += numbers[uint64(int(value) + k)]
@@ -203,11 +206,19 @@ def _answer(
 ) -> int:
     """Turn one row's scores into its answer, and give its status."""
     count, best, runner_up = len(scores), 0, -np.inf
-    if link <= Link.EXP:
-        largest = 0.0
+    if link < Link.SHARES:
+        largest = 0.0 if link == Link.IDENTITY else 1.0
+        top, total = scores[0] if link == Link.NORMALISED_EXP else 0.0, 0.0
+        for k in range(count if link == Link.NORMALISED_EXP else 0):
+            top = max(top, scores[k])
         for k in range(count):
-            out[k] = math.exp(scores[k]) if link == Link.EXP else scores[k]
-            largest = max(largest, 1.0 if link == Link.EXP else abs(scores[k]))
+            if link == Link.IDENTITY:
+                out[k], largest = scores[k], max(largest, abs(scores[k]))
+            else:
+                out[k] = 1 / (1 + math.exp(-scores[k])) if link == Link.SIGMOID else math.exp(scores[k] - top)
+                total += out[k]
+        for k in range(count if link == Link.NORMALISED_EXP else 0):
+            out[k] /= total
         return DOUBTFUL if error > TOLERANCE * largest else 0
     for k in range(1, count):
         runner_up = max(runner_up, min(scores[k], scores[best]))

@@ -14,7 +14,7 @@ INPUTS, WIDTH, STEPS, LINK, SCORES, TREES, HEAD_CODE, HEAD_NUMBERS, HEADER = ran
 # Positions in a step's code; its sources follow.
 STEP_OP, STEP_FLAG, STEP_SOURCES, STEP_VALUES, STEP_WORDS, STEP_HEADER = range(6)
 # Positions in a head's numbers.
-DIVISOR, CUTOFF, SLACK, BASE = range(4)
+DIVISOR, CUTOFF, SLACK, FLOAT32, BASE = range(5)
 # Bits of a split's flags.
 MISSING_RIGHT, CATEGORICAL = 1, 2
 
@@ -43,7 +43,7 @@ def flatten(program: Program) -> Flat:
         sum(map(len, numbers)),
     )
     code += (len(head.sources), *head.sources)
-    numbers += ((head.divisor, head.cutoff, head.slack), head.base)
+    numbers += ((head.divisor, head.cutoff, head.slack, head.float32), head.base)
     tree_code, terms = (
         _flatten_trees(head.terms) if isinstance(head.terms, Trees) else ([], [head.terms.ravel()])
     )
@@ -101,13 +101,15 @@ def unflatten(flat: Flat, classes: Sequence[Any] = ()) -> Program:
         sources = tuple(code.take(n_sources).tolist())
         steps.append(Step(Op(op), sources, numbers.take(n_values), flag, tuple(words.take(n_words))))
     sources = tuple(code.take(int(code.take(1)[0])).tolist())
-    divisor, cutoff, slack = numbers.take(BASE).tolist()
+    divisor, cutoff, slack, float32 = numbers.take(BASE).tolist()
     base = numbers.take(header[SCORES])
     if header[TREES]:
         terms = _unflatten_trees(header[TREES], code, numbers)
     else:
         terms = numbers.take(len(base) * len(sources)).reshape(len(base), len(sources))
-    head = Head(sources, base, terms, Link(header[LINK]), tuple(classes), divisor, cutoff, slack)
+    head = Head(
+        sources, base, terms, Link(header[LINK]), tuple(classes), divisor, cutoff, slack, bool(float32)
+    )
     return Program(header[INPUTS], tuple(steps), head)
 
 

@@ -54,6 +54,7 @@ class Require(IntEnum):
     NOT_NAN = 1
     NOT_INFINITE = 2
     FINITE = 3
+    NOT_FLOAT32 = 4  # stands alone, and concerns the columns' types rather than their values
 
 
 class Link(IntEnum):
@@ -65,11 +66,13 @@ class Link(IntEnum):
 
     IDENTITY = 0
     EXP = 1
-    SHARES = 2  # the scores are the probabilities
-    LOGISTIC = 3  # one score for two classes
-    SOFTMAX = 4
-    ONE_VS_REST = 5  # a logistic per class, normalised
-    VOTE = 6  # labels only
+    SIGMOID = 2
+    NORMALISED_EXP = 3
+    SHARES = 4  # the scores are the probabilities
+    LOGISTIC = 5  # one score for two classes
+    SOFTMAX = 6
+    ONE_VS_REST = 7  # a logistic per class, normalised
+    VOTE = 8  # labels only
 
 
 class Step(NamedTuple):
@@ -115,6 +118,7 @@ class Head:
     # How far the model's own arithmetic may be from ours: per unit of the terms' magnitude for weights,
     # and absolute for trees. Rows that this could change are left to the model's own method.
     slack: float = 0.0
+    float32: bool = False  # whether the scores are rounded to float32 after each tree
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Framework:
 
     kind = "pickle"  # in a shard; the name of the module whose FRAMEWORK can load the entry
     pickled = True  # whether loading an entry runs code
+    default_method = "predict"
     self_scoring = False  # whether the compiled program is all there is to score with
 
     def compile(self, model: Any, builder: Builder, table: Table) -> Head:
@@ -46,6 +47,28 @@ class Framework:
         names = getattr(model, "feature_names_in_", None)
         return None if names is None else [str(name) for name in names]
 
+    def check_fitted(self, model: Any) -> None:
+        if hasattr(model, "__sklearn_tags__") and hasattr(model, "fit"):
+            from sklearn.utils.validation import check_is_fitted
+
+            check_is_fitted(model)
+
+    def widths(self, model: Any) -> dict[str, int]:
+        """The length of each input column that holds arrays. A program reads one input per element."""
+        return {}
+
+    def example(self, model: Any, features: Sequence[str], settings: Mapping[str, Any]) -> pd.DataFrame:
+        """Made-up rows that the model probably takes, to learn what it gives back."""
+        return pd.DataFrame(0.0, index=range(2), columns=list(features))
+
+    def prepare(self, model: Any, settings: Mapping[str, Any]) -> Any:
+        """What :meth:`predict` is given for this model, which must stay as it is."""
+        return model
+
+    def spelling(self, name: str) -> str:
+        """A column's name as the library records it."""
+        return name
+
     def classes(self, model: Any) -> Sequence[Any]:
         """A classifier's labels in the order of its probabilities; empty for other models."""
         return getattr(model, "classes_", ())
@@ -54,7 +77,9 @@ class Framework:
         """The model's own answer for a frame of the pack's features."""
         names = self.features(model)
         if names is None and hasattr(model, "n_features_in_"):
-            return getattr(model, method)(np.asarray(rows))  # it was fitted on an array
+            # It was fitted on an array. Left to pandas, booleans beside numbers would become objects.
+            plain = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in rows.dtypes)
+            return getattr(model, method)(np.asarray(rows, np.result_type(*rows.dtypes) if plain else None))
         if names is not None and names != list(rows.columns) and set(names) <= set(rows.columns):
             rows = rows[names]
         return getattr(model, method)(rows)

@@ -33,13 +33,14 @@ class Entry(NamedTuple):
 
 
 def compile_model(model: Any, features: Sequence[str]) -> Program:
-    """The model as a program over these input columns. Raises ``NotCompilable`` with the reason."""
+    """The model as a program over these inputs, where an array's name stands once per element."""
     framework, builder = frameworks.of(model), Builder(len(features))
-    names = framework.features(model)
+    names, features = framework.features(model), list(map(framework.spelling, features))
     if names is None or names == list(features):
         table = Table(tuple(range(len(features))), tuple(features))
     elif set(names) <= set(features):
-        table = Table(tuple(map(features.index, names)), tuple(names))
+        columns = tuple(i for name in names for i, feature in enumerate(features) if feature == name)
+        table = Table(columns, tuple(features[i] for i in columns))
     else:
         raise NotCompilable(f"{type(model).__name__} names its columns otherwise")
     return builder.finish(framework.compile(model, builder, table))
@@ -75,8 +76,7 @@ def encode(
         except NotCompilable as error:
             reason = str(error)
     if flat is None and (scoring_only or framework.self_scoring):
-        remedy = "Leave scoring_only off." if scoring_only else "Use only steps that have a compiled form."
-        raise InputError(f"This model has to be compiled, but {reason}. {remedy}")
+        raise must_compile(str(reason))
     entry = Entry(
         framework.kind, flat, classes, None if scoring_only else framework.dump(model, flat, seen), reason
     )
@@ -85,6 +85,13 @@ def encode(
             f"The model takes {entry.nbytes:,} bytes, and the limit is 2 GiB. Use a smaller model."
         )
     return entry
+
+
+def must_compile(reason: str) -> InputError:
+    return InputError(
+        f"This model can be stored only in compiled form, but {reason}. Use only steps that compile, or leave "
+        "scoring_only off if it is on."
+    )
 
 
 def decode(entry: Entry) -> Any:

@@ -22,6 +22,7 @@ from mlflow_spark_groups.errors import ScoringError
 
 _SWITCHES = ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
 _ALWAYS_PRESENT = {PACKAGE, "pyspark", "py4j", "__main__", "__mp_main__"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _registry_lock = threading.Lock()
 _registrations: dict[str, int] = {}
 
@@ -70,22 +71,35 @@ def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
     return pickle.loads(data, buffers=buffers)
 
 
+def _file(module: Any) -> str:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return file if isinstance(file, str) else ""
+
+
+def is_installed(module: ModuleType) -> bool:
+    file = _file(module)
+    return (
+        not file or "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    )
+
+
 def _local_modules(code_paths: Iterable[str | os.PathLike[str]]) -> list[ModuleType]:
     """Imported pure-Python packages that are not installed, and that ``code_paths`` does not bring."""
-    elsewhere = (sysconfig.get_path("stdlib"), *(str(Path(path).resolve()) for path in code_paths))
-    local: dict[str, bool] = {}
+    brought = [Path(path).resolve() for path in code_paths]
+    local, by_name = set(), set(_ALWAYS_PRESENT)
     for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if isinstance(file, str):
-            top = name.partition(".")[0]
-            installed = "site-packages" in file or "dist-packages" in file or file.startswith(elsewhere[0])
-            if not installed and not file.endswith(tuple(EXTENSION_SUFFIXES)):
-                installed = any(Path(file).resolve().is_relative_to(path) for path in elsewhere[1:])
-                local[top] = local.get(top, True) and not installed
-            else:
-                local[top] = False
-    tops = (top for top, is_local in local.items() if is_local and top not in _ALWAYS_PRESENT)
-    return [module for top in tops if (module := sys.modules.get(top)) and module.__name__ == top]
+        top, file = name.partition(".")[0], _file(module)
+        if not file or top in by_name:
+            continue
+        if (
+            is_installed(module)
+            or file.endswith(tuple(EXTENSION_SUFFIXES))
+            or any(map(Path(file).resolve().is_relative_to, brought))
+        ):
+            by_name.add(top)
+        else:
+            local.add(top)
+    return [module for top in local - by_name if (module := sys.modules.get(top)) and module.__name__ == top]
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Every private name of MLflow, Spark, pandas and scikit-learn that the package relies on."""

@@ -15,14 +15,10 @@ from mlflow_spark_groups.pack.writer import Part, Shard, ShardWriter
 def carry(source: Pack, records: pa.Table, scoring_only: bool = False) -> Iterator[Shard | Part]:
     """Write the entries that ``records`` point to in ``source`` into new shards."""
     part, old = Part(), records["entry"].to_numpy()
-    writer, wanted = ShardWriter(part), np.unique(old[old >= 0])
+    writer, wanted = ShardWriter(part, scoring_only), np.unique(old[old >= 0])
     blocks, firsts = np.unique(source.block_of(wanted), return_index=True)
     for block, entries in zip(blocks.tolist(), np.split(wanted, firsts[1:]), strict=False):
         table = source.read_block(block).take(entries - source.block_starts[block])
-        if scoring_only:
-            table = table.drop_columns("model").append_column(
-                "model", pa.nulls(len(table), pa.large_binary())
-            )
         yield from writer.add(table)
     yield from writer.close()
     part.records.append(groups.replace(records, entry=np.where(old < 0, -1, np.searchsorted(wanted, old))))

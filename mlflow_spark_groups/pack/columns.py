@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from mlflow_spark_groups.compiled.vectors import is_list
@@ -54,6 +56,10 @@ class Column:
 
 def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+
+
+def is_loose(dtype: object) -> bool:
+    return not isinstance(dtype, np.dtype | pd.StringDtype)
 
 
 def names(columns: Iterable[Column]) -> list[str]:

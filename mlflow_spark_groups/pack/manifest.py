@@ -6,16 +6,17 @@ import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from mlflow_spark_groups.errors import DamagedPackError
 from mlflow_spark_groups.pack.columns import Column
 
 FORMAT = 1
-MANIFEST, GROUPS, PREDICT, USER_CODE, SHARDS = (
+MANIFEST, GROUPS, FUNCTIONS, USER_CODE, SHARDS = (
     "manifest.json",
     "groups.parquet",
-    "predict.pkl",
+    "functions.pkl",
     "code.zip",
     "shards",
 )
@@ -51,7 +52,8 @@ class Spec:
     outputs: list[Column] = field(default_factory=list)  # of `method`, or a classifier's label
     classes: list[Any] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)  # empty unless the pack was trained here
-    order_by: list[Column] = field(default_factory=list)
+    order_by: list[Column] = field(default_factory=list)  # in which a predict function gets its rows
+    has_predict: bool = False  # whether the user's function, and not a model's method, predicts
     method: str = "predict"
     on_unknown: str = "error"
     whole_groups: bool = False  # whether a row's prediction depends on the other rows of its group
@@ -59,6 +61,14 @@ class Spec:
     settings: dict[str, Any] = field(default_factory=dict)  # for the models' framework
 
     @property
+    def inputs(self) -> list[Column]:
+        """The columns that scoring needs."""
+        by_name: dict[str, Column] = {}
+        for column in (*self.keys, *self.features, *self.order_by):
+            by_name.setdefault(column.name, column)
+        return list(by_name.values())
+
+    @cached_property
     def program_inputs(self) -> list[str]:
         return [column.name for column in self.features for _ in range(column.width or 1)]
 
@@ -66,7 +76,7 @@ class Spec:
 @dataclass(frozen=True)
 class Manifest:
     spec: Spec
-    files: list[File]  # the groups table, then any predict function and user code
+    files: list[File]  # the groups table, then any functions and user code
     shards: list[File]
     pages: list[
         list[str | None]
@@ -91,7 +101,7 @@ class Manifest:
                 spec[part] = [Column(**column) for column in spec[part]]
             files, shards = ([File(**file) for file in fields[part]] for part in ("files", "shards"))
             manifest = cls(**{**fields, "spec": Spec(**spec), "files": files, "shards": shards})
-            foreign = [file.name for file in files if file.name not in (GROUPS, PREDICT, USER_CODE)]
+            foreign = [file.name for file in files if file.name not in (GROUPS, FUNCTIONS, USER_CODE)]
             foreign += [shard.name for shard in shards if not _SHARD_NAME.fullmatch(shard.name)]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedPackError(

@@ -36,7 +36,7 @@ class Part:
     modules: set[str] = field(default_factory=set)  # that its pickles name
     classes: set[Any] = field(default_factory=set)
     outputs: list[Column] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
+    method: str = ""  # that gave those outputs
     whole_groups: bool = False
     unpacked_bytes: int = 0
     warnings: dict[str, str] = field(default_factory=dict)  # of the fits, one per category
@@ -58,7 +58,7 @@ def merge(parts: Iterable[Part]) -> Part:
         whole.modules |= part.modules
         whole.classes |= part.classes
         whole.outputs = agree(whole.outputs, part.outputs)
-        whole.settings |= part.settings
+        whole.method = whole.method or part.method
         whole.whole_groups |= part.whole_groups
         whole.unpacked_bytes += part.unpacked_bytes
         whole.warnings |= part.warnings
@@ -84,7 +84,8 @@ def agree(known: list[Column], found: list[Column]) -> list[Column]:
 class ShardWriter:
     """Turns entries into shards, and holds one shard at a time."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, scoring_only: bool) -> None:
+        self._scoring_only = scoring_only
         self.count = 0  # entries so far
         self._part, self._limit = part, cache.megabytes("SHARD", 64)
         self._waiting: list[pa.Table] = []
@@ -93,6 +94,10 @@ class ShardWriter:
 
     def add(self, entries: pa.Table) -> Iterator[Shard]:
         """Append entries, and give each shard that they fill."""
+        if self._scoring_only:
+            entries = entries.drop_columns("model").append_column(
+                "model", pa.nulls(len(entries), pa.large_binary())
+            )
         lengths = [
             pc.list_value_length(entries[name]).to_numpy().astype(np.int64) for name in ("code", "numbers")
         ]

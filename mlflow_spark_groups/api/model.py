@@ -1,0 +1,214 @@
+"""`load_model`, and the model that it gives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlflow_spark_groups.errors import InputError, UnknownGroupError
+from mlflow_spark_groups.flavor.mlmodel import open_pack
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import names
+from mlflow_spark_groups.pack.groups import FIELDS, METRIC
+from mlflow_spark_groups.pack.index import key_names, keys_of
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.scoring import models, results, routing
+
+_LEADING = ("status", "rows")
+_HIDDEN = ("level", "entry", "fingerprint")
+
+
+def load_model(model_uri: str | os.PathLike[str]) -> GroupedModel:
+    """Open a pack without downloading it. Its models are read when they are used.
+
+    Getting a model out of a pack, or scoring with one that did not compile, loads a pickle, which runs
+    code: do that only with packs that you trust.
+
+    Parameters
+    ----------
+    model_uri : str or path
+        A local path, a ``models:/`` or ``runs:/`` URI, or any artifact URI.
+    """
+    return GroupedModel(open_pack(model_uri))
+
+
+def pack_of(model: Any) -> Pack:
+    """The pack behind a loaded model, a URI or what `train` returned."""
+    return model._pack if isinstance(model, GroupedModel) else open_pack(getattr(model, "model_uri", model))
+
+
+class GroupedModel(Mapping[Any, Any]):
+    """A read-only mapping from key to fitted model, which also scores mixed rows.
+
+    ``model[7]``, ``model["NY", 7]`` and ``model[None]`` each give a new copy of one group's model. A pack
+    without key columns has the one key ``()``. Failed and rejected groups are only in :attr:`groups`.
+    """
+
+    def __init__(self, pack: Pack) -> None:
+        self._pack = pack
+
+    def __repr__(self) -> str:
+        return f"<GroupedModel: {len(self):,} models by {self.group_by}, on {self.features}>"
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would load every model to compare
+
+    @property
+    def group_by(self) -> list[str]:
+        return names(self._pack.spec.keys)
+
+    @property
+    def key_types(self) -> list[pa.DataType]:
+        return [key.arrow for key in self._pack.spec.keys]
+
+    @property
+    def features(self) -> list[str]:
+        return names(self._pack.spec.features)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels that any group saw, in the order of the columns of :meth:`predict_proba`."""
+        spec = self._pack.spec
+        if not spec.classes:
+            raise AttributeError("classes_ exists only for a pack of classifiers.")
+        return results.labels(spec.classes, spec.outputs[0])
+
+    def __len__(self) -> int:
+        return self._pack.manifest.counts["ok"]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Keys in stored order, so that going through the models reads each block once."""
+        depth = len(self.group_by)
+        table = self._pack.groups(["level", "entry", *key_names(depth)])
+        table = table.filter((pc.field("level") == depth) & (pc.field("entry") >= 0)).sort_by("entry")
+        return iter(keyed.to_python(keys_of(table, depth)) if depth else [()] * len(table))
+
+    def __contains__(self, key: Any) -> bool:
+        try:
+            return self._entry(key, whole=True) >= 0
+        except KeyError:
+            return False
+
+    def __getitem__(self, key: Any) -> Any:
+        return models.load(self._pack, self._entry(key, whole=True))
+
+    def fallback(self, *prefix: Any) -> Any:
+        """The fallback model of a key's first values; with none, the global one."""
+        return models.load(self._pack, self._entry(prefix, whole=False))
+
+    def _entry(self, key: Any, whole: bool) -> int:
+        columns, count = self._pack.spec.keys, len(key) if isinstance(key, tuple) else 1
+        if count != len(columns) if whole else count >= len(columns):
+            raise UnknownGroupError(f"{key!r} has {count} values, and the key columns are {self.group_by}.")
+        try:
+            prefix = keyed.from_python(key, columns)
+        except InputError as error:
+            raise UnknownGroupError(str(error)) from error
+        entry = self._pack.entry_of([part[0].as_py() for part in prefix])
+        if entry < 0:
+            raise routing.unknown_group(self._pack, prefix, 0)
+        return entry
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        return self._pack.groups()
+
+    @property
+    def groups(self) -> pd.DataFrame:
+        """One row per group, indexed by key: its status, rows, metrics and error. Unpickles nothing."""
+        depth = len(self.group_by)
+        table = self._table.filter(pc.field("level") == depth)
+        frame = _to_pandas(table)
+        keys = [
+            _key_series(own, name) for own, name in zip(keys_of(table, depth), self.group_by, strict=True)
+        ]
+        return (
+            frame.set_axis(pd.MultiIndex.from_arrays(keys) if depth > 1 else pd.Index(keys[0]))
+            if depth
+            else frame
+        )
+
+    @property
+    def fallbacks(self) -> pd.DataFrame:
+        """Like :attr:`groups` for the fallback models, with their ``level`` and their ``prefix`` as a tuple."""
+        depth = len(self.group_by)
+        table = self._table.filter(pc.field("level") < depth)
+        levels, keys = table["level"].to_pylist(), [own.to_pylist() for own in keys_of(table, depth)]
+        frame = _to_pandas(table)
+        frame.insert(
+            0, "prefix", [key[:level] for level, key in zip(levels, zip(*keys, strict=True), strict=True)]
+        )
+        frame.insert(0, "level", levels)
+        return frame
+
+    def predict(self, pdf: pd.DataFrame, *, on_unknown: str | None = None) -> Any:
+        """Score each row with its group's model.
+
+        Parameters
+        ----------
+        pdf : pandas.DataFrame
+            The key and feature columns, by name. Other columns are ignored.
+        on_unknown : {"error", "null"}, optional
+            For a key that no model answers. ``"null"`` gives NaN, or None among labels that are not floats.
+
+        Returns
+        -------
+        numpy.ndarray
+            In input order. Models with several named outputs give a dict of arrays.
+        """
+        spec = self._pack.spec
+        arrays = routing.score(
+            self._pack, pdf, "predict" if spec.classes else spec.method, on_unknown
+        ).to_numpy()
+        return arrays.popitem()[1] if len(arrays) == 1 else arrays
+
+    def predict_proba(self, pdf: pd.DataFrame, *, on_unknown: str | None = None) -> np.ndarray:
+        """Probabilities, with a column for each of :attr:`classes_`; 0 for a class that a group never saw."""
+        return routing.score(self._pack, pdf, results.PROBA, on_unknown).to_numpy().popitem()[1]
+
+    def transform(
+        self,
+        df: Any,
+        *,
+        on_unknown: str | None = None,
+        method: str | None = None,
+        output_col: str = "prediction",
+        whole_groups: bool | None = None,
+    ) -> Any:
+        """Add a column of predictions, and ``model_level`` if the pack has fallbacks.
+
+        Parameters
+        ----------
+        df : Spark DataFrame, also a stream, or pandas DataFrame
+            Spark rows may come back in another order.
+        on_unknown : {"error", "null"}, optional
+        method : str, optional
+            ``"predict_proba"`` gives an array of probabilities. The default is the pack's.
+        output_col : str
+        whole_groups : bool, optional
+            On Spark, hand each model all its group's rows at once. That is the default with a ``predict``
+            function.
+        """
+        from mlflow_spark_groups.scoring.transform import Request, transform
+
+        return transform(
+            self._pack, df, Request(method or self._pack.spec.method, on_unknown, output_col, whole_groups)
+        )
+
+
+def _key_series(values: pa.Array, name: str) -> pd.Series:
+    mapper = {pa.int64(): pd.Int64Dtype()}.get if values.null_count else None  # floats would blur large keys
+    return values.to_pandas(types_mapper=mapper).rename(name)
+
+
+def _to_pandas(table: pa.Table) -> pd.DataFrame:
+    metrics = [name for name in table.column_names if name.startswith(METRIC)]
+    shown = [*_LEADING, *metrics, "error"]
+    shown += [name for name in FIELDS if name not in (*shown, *_HIDDEN)]
+    return table.select(shown).rename_columns([name.removeprefix(METRIC) for name in shown]).to_pandas()

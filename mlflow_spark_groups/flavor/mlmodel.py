@@ -1,0 +1,81 @@
+"""From a model URI to an open pack, reading only MLmodel and the manifest."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import yaml
+
+from mlflow_spark_groups.errors import DamagedPackError, InputError, MissingFileError
+from mlflow_spark_groups.pack.manifest import require_known_format
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.storage.store import Store
+
+FLAVOR_NAME = "spark_groups"
+MLMODEL = "MLmodel"
+
+
+def open_pack(uri: str | os.PathLike[str]) -> Pack:
+    return Pack.open(*locate(uri))
+
+
+def locate(uri: str | os.PathLike[str]) -> tuple[Store, str]:
+    """The model's folder, and the checksum of its manifest."""
+    if not isinstance(uri, str | os.PathLike):
+        raise InputError(
+            f"Expected a model URI or a path, but got {type(uri).__name__}. Pass info.model_uri."
+        )
+    store = Store(_resolve(os.fspath(uri)))
+    try:
+        flavors = yaml.load(store.get(MLMODEL), getattr(yaml, "CSafeLoader", yaml.SafeLoader))["flavors"]
+        if FLAVOR_NAME not in flavors:
+            raise InputError(
+                f"The model at {store} has the flavors {list(flavors)}, and is no pack. Load it with its own."
+            )
+        require_known_format(flavors[FLAVOR_NAME]["format"], str(store))
+        return store, flavors[FLAVOR_NAME]["manifest_checksum"]
+    except MissingFileError as error:
+        raise DamagedPackError(
+            f"There is no {MLMODEL} at {store}. Check the URI; if it is right, the job that wrote it never finished."
+        ) from error
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise DamagedPackError(f"{MLMODEL} of {store} is damaged ({error!r}). Restore it.") from error
+
+
+def _resolve(uri: str) -> str:
+    """Where the files are. An alias is resolved once, so that a job never mixes two versions."""
+    if not uri.startswith(("models:/", "runs:/")):
+        return uri
+    import mlflow
+
+    from mlflow_spark_groups.internals.models import model_location, run_location
+
+    try:
+        if uri.startswith("runs:/"):
+            return _resolve(_logged_in_run(uri) or run_location(uri))
+        if not mlflow.get_registry_uri().startswith(("databricks", "uc:")):
+            return _resolve(model_location(uri))
+        copy = tempfile.mkdtemp(prefix="pack-")  # these registries hand out files, not a location
+        atexit.register(shutil.rmtree, copy, ignore_errors=True)
+        return mlflow.artifacts.download_artifacts(uri, dst_path=copy)
+    except mlflow.MlflowException as error:
+        raise InputError(
+            f"{uri} was not found: {error.message}. Check the URI and the tracking URI."
+        ) from error
+
+
+def _logged_in_run(uri: str) -> str | None:
+    """Asking the tracking server first avoids minutes of retries on a proxied run folder that is empty."""
+    import mlflow
+
+    run_id, _, name = uri.removeprefix("runs:").strip("/").partition("/")
+    client = mlflow.MlflowClient()
+    outputs = client.get_run(run_id).outputs
+    models = [
+        client.get_logged_model(output.model_id) for output in (outputs.model_outputs if outputs else ())
+    ]
+    ready = [model for model in models if model.name == name and model.status == "READY"]
+    return max(ready, key=lambda model: model.creation_timestamp).artifact_location if ready else None

@@ -1,0 +1,67 @@
+"""A pack as a pyfunc model, which is what ``spark_udf`` and model serving call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from mlflow_spark_groups.errors import InputError, ScoringError
+from mlflow_spark_groups.flavor.mlmodel import open_pack
+from mlflow_spark_groups.internals import workers
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.scoring.routing import score
+from mlflow_spark_groups.storage.environment import prepare_home
+
+
+def load(path: str) -> PackAsPyfunc:
+    """Cheap, because ``spark_udf`` may call it once per task: what was read stays in the process's cache."""
+    if workers.in_spark_worker():
+        prepare_home()
+    return PackAsPyfunc(open_pack(path))
+
+
+class PackAsPyfunc:
+    def __init__(self, pack: Pack) -> None:
+        self._pack, self._on_spark = pack, workers.in_spark_worker()
+
+    def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> Any:
+        spec = self._pack.spec
+        if spec.whole_groups and self._on_spark:
+            raise ScoringError(
+                "This model needs all the rows of a group at once and in order, and spark_udf hands it batches. "
+                "Use load_model(uri).transform(df)."
+            )
+        for column in spec.inputs:
+            if column.type == "instant" and column.name in model_input:
+                model_input = model_input.assign(**{column.name: self._with_zone(model_input[column.name])})
+        scores = score(self._pack, model_input, spec.method, (params or {}).get("on_unknown"))
+        if self._on_spark and (scores.levels < 0).any() and any(v.dtype.kind != "f" for v in scores.values):
+            raise ScoringError(
+                "Some rows have no model, and spark_udf would turn their missing labels into 'None' or False. "
+                "Use load_model(uri).transform(df, on_unknown='null'), which gives true nulls."
+            )
+        arrays = scores.to_numpy()
+        if len(arrays) == 1 and scores.outputs[0].width:
+            return arrays.popitem()[1]
+        return pd.DataFrame(
+            {name: list(own) if own.ndim > 1 else own for name, own in arrays.items()}, model_input.index
+        )
+
+    def _with_zone(self, times: pd.Series) -> pd.Series:
+        """Restore the zone that Spark strips, or read the one that JSON spells out."""
+        if pd.api.types.infer_dtype(times) == "string":
+            stamps = [pd.Timestamp(text) for text in times]
+            if all(stamp is pd.NaT or stamp.tz for stamp in stamps):
+                return pd.Series(pd.to_datetime(stamps, utc=True), times.index)
+        elif not pd.api.types.is_datetime64_dtype(times) or times.isna().all():
+            return times
+        elif zone := self._on_spark and workers.session_time_zone():
+            zoned = times.dt.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
+            if zoned.count() == times.count():
+                return zoned
+            times = times[zoned.isna()]
+        raise InputError(
+            f"Column {times.name!r} has {times.dropna().iloc[0]} without a time zone, so it could be more than one "
+            "moment. Give it a zone; on Spark, use load_model(uri).transform(df), which keeps it."
+        )

@@ -1,0 +1,47 @@
+"""A signature under which every column type that trained also scores."""
+
+from __future__ import annotations
+
+import numpy as np
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, Array
+
+from mlflow_spark_groups.pack.columns import Column
+from mlflow_spark_groups.pack.manifest import Spec
+from mlflow_spark_groups.scoring.results import outputs_of
+
+_TYPES = {"double": "double", "float": "float", "bool": "boolean", "string": "string", "int64": "long"}
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+
+
+def _input(column: Column, is_key: bool) -> ColSpec:
+    if not column.loose:
+        # MLflow casts a served request to these types, and would make the key 7.5 or "7" into 7.
+        if column.type in _INTEGERS and not is_key:
+            return ColSpec("long", column.name, required=False)  # only an optional integer may have nulls
+        if column.type in ("date", "timestamp"):
+            return ColSpec("datetime", column.name)
+        if column.type == "string" or (column.type in _TYPES and not is_key):
+            return ColSpec(_TYPES[column.type], column.name)
+    return ColSpec(AnyType(), column.name)  # arrays too: MLflow would check each element in Python
+
+
+def _output(outputs: list[Column]) -> Schema:
+    first = outputs[0]
+    if len(outputs) == 1 and first.width and first.type != "string":
+        # spark_udf makes an array column of the shape (-1,), and an array of arrays of (-1, width).
+        return Schema([TensorSpec(np.dtype(first.arrow.to_pandas_dtype()), (-1,))])
+    scalars = [ColSpec(_TYPES[output.type]).type for output in outputs]
+    return Schema(
+        [ColSpec(Array(kind) if o.width else kind, o.name) for o, kind in zip(outputs, scalars, strict=True)]
+    )
+
+
+def signature_of(spec: Spec) -> ModelSignature:
+    keys = {key.name for key in spec.keys}
+    return ModelSignature(
+        Schema([_input(column, column.name in keys) for column in spec.inputs]),
+        _output(outputs_of(spec, spec.method)),
+        ParamSchema([ParamSpec("on_unknown", "string", spec.on_unknown)]),
+    )

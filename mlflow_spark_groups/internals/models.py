@@ -1,0 +1,49 @@
+"""Private names of MLflow that a flavor needs."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mlflow.models.utils import _save_example
+from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
+from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
+from mlflow.utils import environment
+from mlflow.utils.autologging_utils import disable_autologging
+
+CONDA_FILE, PYTHON_ENV_FILE = "conda.yaml", "python_env.yaml"
+
+
+def no_autologging() -> AbstractContextManager[None]:
+    return disable_autologging()
+
+
+def model_location(models_uri: str) -> str:
+    return ModelsArtifactRepository.get_underlying_uri(models_uri)
+
+
+def run_location(runs_uri: str) -> str:
+    return RunsArtifactRepository.get_underlying_uri(runs_uri)
+
+
+def save_example(mlflow_model: Any, example: Any, folder: Path) -> None:
+    _save_example(mlflow_model, example, str(folder))
+
+
+def conda_environment(requirements: list[str]) -> dict[str, Any]:
+    return environment._mlflow_conda_env(additional_pip_deps=requirements, install_mlflow=False)
+
+
+def write_environment(folder: Path, defaults: list[str], conda_env: Any, pip: Any, extra_pip: Any) -> None:
+    """Write the files from which MLflow rebuilds a model's environment."""
+    if conda_env is None:
+        conda_env, requirements, constraints = environment._process_pip_requirements(defaults, pip, extra_pip)
+    else:
+        conda_env, requirements, constraints = environment._process_conda_env(conda_env)
+    (folder / CONDA_FILE).write_text(yaml.safe_dump(conda_env), encoding="utf-8")
+    (folder / "requirements.txt").write_text("\n".join(requirements), encoding="utf-8")
+    if constraints:
+        (folder / "constraints.txt").write_text("\n".join(constraints), encoding="utf-8")
+    environment._PythonEnv.current().to_yaml(str(folder / PYTHON_ENV_FILE))

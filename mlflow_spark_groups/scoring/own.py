@@ -1,0 +1,93 @@
+"""Scoring with a model's own method, or with the user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks.base import Framework
+from mlflow_spark_groups.pack.columns import Column
+from mlflow_spark_groups.pack.manifest import Spec
+
+PREDICTION = "prediction"
+
+
+class Predictor(NamedTuple):
+    """A model that is ready to be called."""
+
+    framework: Framework
+    model: Any
+    classes: list[Any]
+    settings: Mapping[str, Any]  # the pack's, with its functions
+
+    @classmethod
+    def of(cls, model: Any, classes: list[Any], settings: Mapping[str, Any]) -> Predictor:
+        framework = frameworks.of(model)
+        return cls(
+            framework,
+            model if "predict" in settings else framework.prepare(model, settings),
+            classes,
+            settings,
+        )
+
+    def __call__(self, rows: pd.DataFrame, method: str) -> dict[str, np.ndarray]:
+        """Each output as one value, or one flat vector, per row."""
+        if "predict" in self.settings:
+            result = self.settings["predict"](self.model, rows)
+        else:
+            result = self.framework.predict(self.model, rows, method, self.settings)
+        if isinstance(result, tuple):
+            result = {f"_{i}": part for i, part in enumerate(result)}
+        parts = result if isinstance(result, Mapping) else {PREDICTION: result}
+        return {str(name): _per_row(part, len(rows)) for name, part in parts.items()}
+
+
+def veto(spec: Spec) -> str | None:
+    """Why no model of this pack is compiled, if so."""
+    if spec.has_predict:
+        return "the pack has a predict function"
+    return None if spec.method in ("", "predict", "predict_proba") else f"the pack's method is {spec.method}"
+
+
+def _per_row(part: Any, rows: int) -> np.ndarray:
+    array = np.asarray(part)
+    if array.shape[:1] != (rows,):
+        raise ValueError(
+            f"it gave an array of shape {array.shape} for {rows} rows; give one prediction a row"
+        )
+    return array.reshape(rows) if array.size == rows else array.reshape(rows, -1)
+
+
+def describe_outputs(results: Mapping[str, np.ndarray]) -> list[Column]:
+    outputs = []
+    for name, array in results.items():
+        width = array.shape[1] if array.ndim > 1 else None
+        kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
+        types = {
+            "floating": "double",
+            "mixed-integer-float": "double",
+            "integer": "int64",
+            "boolean": "bool",
+            "string": "string",
+        }
+        if kind not in types:
+            raise InputError(f"The model predicts {kind} values. Predict numbers, booleans or text.")
+        outputs.append(
+            Column(name, "float" if width and array.dtype == np.float32 else types[kind], width=width)
+        )
+    return outputs
+
+
+def label_output(classes: set[Any]) -> tuple[list[Any], Column]:
+    """All labels of a pack's classifiers in order, and the column that holds one."""
+    kinds = set(map(type, classes))
+    if str in kinds and len(kinds) > 1:
+        raise InputError("Some models have text labels and others have numbers. Give the labels one type.")
+    kind = next(kind for kind in (str, float, int, bool) if kind in kinds)
+    name = {str: "string", float: "double", int: "int64", bool: "bool"}[kind]
+    return sorted(map(kind, classes)), Column(PREDICTION, name)

@@ -1,0 +1,83 @@
+"""Predictions in input order, and the forms in which callers want them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack.columns import Column
+from mlflow_spark_groups.pack.manifest import Spec
+from mlflow_spark_groups.scoring.own import PREDICTION
+
+PROBA, LEVEL = "predict_proba", "model_level"
+_DTYPES = {"double": np.float64, "float": np.float32, "int64": np.int64, "bool": np.bool_, "string": object}
+
+
+def outputs_of(spec: Spec, method: str) -> list[Column]:
+    """What a method gives. Raises for one that the pack does not have."""
+    methods = ["predict", PROBA] if spec.classes else [spec.method]
+    if method not in methods:
+        raise InputError(
+            f"method is {method!r}, but this model has only {' and '.join(map(repr, methods))}. "
+            "Probabilities need classifiers; any other method must be given when the pack is made."
+        )
+    return (
+        [Column(PREDICTION, "double", width=len(spec.classes))]
+        if spec.classes and method == PROBA
+        else spec.outputs
+    )
+
+
+def check_on_unknown(on_unknown: Any) -> str:
+    if on_unknown not in ("error", "null"):
+        raise InputError(f"on_unknown is {on_unknown!r}. Use 'error' or 'null'.")
+    return on_unknown
+
+
+def blank(output: Column, rows: int) -> np.ndarray:
+    return np.zeros((rows, output.width) if output.width else rows, _DTYPES[output.type])
+
+
+def labels(classes: Sequence[Any], output: Column) -> np.ndarray:
+    return np.array(classes, _DTYPES[output.type])
+
+
+class Scores(NamedTuple):
+    outputs: list[Column]
+    values: list[np.ndarray]  # meaningless in rows that no model answered
+    levels: np.ndarray  # -1 in those rows
+
+    def to_numpy(self) -> dict[str, np.ndarray]:
+        """An unanswered row is NaN among floats, and None among anything else."""
+        unanswered, arrays = self.levels < 0, {}
+        for output, values in zip(self.outputs, self.values, strict=True):
+            if unanswered.any():
+                values = values if values.dtype.kind == "f" else values.astype(object)
+                values[unanswered] = None
+            arrays[output.name] = values
+        return arrays
+
+    def to_arrow(self) -> pa.Array:
+        """One column, which is a struct if there are several outputs."""
+        mask = self.levels < 0 if (self.levels < 0).any() else None
+        nulls, arrays = None if mask is None else pa.array(mask), []
+        for output, values in zip(self.outputs, self.values, strict=True):
+            if mask is not None and values.dtype == object:
+                values[mask] = None
+            if output.width:
+                starts = pa.array(np.arange(len(values) + 1, dtype=np.int32) * output.width)
+                arrays.append(
+                    pa.ListArray.from_arrays(starts, pa.array(values.ravel(), output.arrow), mask=nulls)
+                )
+            else:
+                arrays.append(pa.array(values, output.arrow, mask=mask))
+        if len(arrays) == 1:
+            return arrays[0]
+        return pa.StructArray.from_arrays(arrays, [output.name for output in self.outputs], mask=nulls)
+
+    def level_column(self) -> pa.Array:
+        return pa.array(self.levels, pa.int32(), mask=self.levels < 0)

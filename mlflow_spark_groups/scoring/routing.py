@@ -1,0 +1,205 @@
+"""The one scoring function: find each row's model, run the kernel, and hand the rest to the models."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mlflow_spark_groups.compiled.inputs import DOUBTFUL, REFUSED
+from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
+from mlflow_spark_groups.internals.frames import column_values
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import locate, names
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.scoring import frames, models, results
+from mlflow_spark_groups.scoring.results import PROBA, Scores
+
+
+def score(pack: Pack, frame: pd.DataFrame, method: str, on_unknown: str | None = None) -> Scores:
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(
+            f"Expected a pandas DataFrame with the columns {names(pack.spec.inputs)}, but got "
+            f"{type(frame).__name__}. For a Spark DataFrame, use transform."
+        )
+    batch = _Batch(pack, frame, method)
+    strict = results.check_on_unknown(on_unknown or pack.spec.on_unknown) == "error"
+    rows = np.flatnonzero(batch.entries >= 0)
+    if strict and len(rows) < len(frame):
+        raise unknown_group(
+            pack, batch.keys, int(batch.entries.argmin()), "Pass on_unknown='null' to give such rows a null."
+        )
+    if len(rows) and pack.manifest.counts["compiled"]:
+        rows = batch.run_kernel(rows)
+    if len(rows):
+        batch.run_models(rows)
+    return batch.scores()
+
+
+def unknown_group(pack: Pack, keys: Sequence[pa.Array], row: int, remedy: str = "") -> UnknownGroupError:
+    record = pack.record_of([column[row].as_py() for column in keys])
+    if record:
+        why = f"it {'failed' if record['status'] == 'failed' else 'was rejected'} in training ({record['error']})"
+    else:
+        why = f"it is not among the {pack.manifest.counts['ok']:,} groups that have one"
+    return UnknownGroupError(
+        f"Group {keyed.describe(pack.spec.keys, keys, row)} has no model: {why}. {remedy}".strip()
+    )
+
+
+def _runs(values: np.ndarray) -> np.ndarray:
+    """Where each run of equal values starts, then the length."""
+    edges = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=edges[1:-1])
+    return np.flatnonzero(edges)
+
+
+class _Batch:
+    def __init__(self, pack: Pack, frame: pd.DataFrame, method: str) -> None:
+        spec, count = pack.spec, len(frame)
+        self.pack, self.method, self.outputs = pack, method, results.outputs_of(spec, method)
+        positions = locate(names(spec.inputs), frame.columns.tolist())
+        self.columns = {c.name: column_values(frame, i) for c, i in zip(spec.inputs, positions, strict=True)}
+        self.keys = [keyed.canonical(self.columns[key.name], key) for key in spec.keys]
+        for column in (*spec.features, *spec.order_by):
+            self.columns[column.name] = frames.conform(self.columns[column.name], column)
+        self.entries, self.levels = pack.route(self.keys, count)
+        # Labels are kept as positions in the pack's classes until the end.
+        self.gives_labels = bool(spec.classes) and method != PROBA
+        self.values = (
+            [np.zeros(count)] if self.gives_labels else [results.blank(o, count) for o in self.outputs]
+        )
+
+    def scores(self) -> Scores:
+        values = self.values
+        if self.gives_labels:
+            values = [results.labels(self.pack.spec.classes, self.outputs[0])[values[0].astype(np.intp)]]
+        return Scores(self.outputs, values, self.levels)
+
+    def _by_entry(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows sorted by entry, where each entry's rows start, and those entries."""
+        packed = self.entries[rows] << 32 | rows  # sorting values is several times faster than argsort
+        packed.sort()
+        entries = packed >> 32
+        starts = _runs(entries)
+        return packed & 0xFFFFFFFF, starts, entries[starts[:-1]]
+
+    def run_kernel(self, rows: np.ndarray) -> np.ndarray:
+        """Score what is compiled, and give the rows that need a model's own method."""
+        pack, count, features = self.pack, len(self.entries), self.pack.spec.features
+        values = [self.columns[column.name] for column in features]
+        inputs, status = frames.program_inputs(values, features, count), np.zeros(count, np.int8)
+        if len(inputs.text_at) > 1:
+            for own, column in zip(values, features, strict=True):
+                if column.type == "any" and not column.width and own.dtype == object:
+                    status[[value is None for value in own]] = DOUBTFUL  # to scikit-learn, None is not NaN
+        order, starts, entries = self._by_entry(rows)
+        blocks = pack.block_of(entries)
+        slots, edges = entries - pack.block_starts[blocks], _runs(blocks)
+        touched, out = blocks[edges[:-1]].tolist(), self.values[0].reshape(count, -1)
+        pack.prefetch(touched, programs_only=True)
+        for block, first, end in zip(touched, edges[:-1].tolist(), edges[1:].tolist(), strict=True):
+            if (bank := pack.bank(block)).arrays:
+                bank.score(
+                    inputs,
+                    order,
+                    starts[first : end + 1],
+                    slots[first:end],
+                    self.method == PROBA,
+                    out,
+                    status,
+                )
+            else:
+                status[order[starts[first] : starts[end]]] = REFUSED
+        if not status.any():
+            return rows[:0]
+        self.status = status
+        return np.flatnonzero(status)
+
+    def run_models(self, rows: np.ndarray) -> None:
+        pack, spec = self.pack, self.pack.spec
+        if spec.has_predict and (
+            spec.keys or spec.order_by
+        ):  # each group alone and in order, even on a fallback
+            identity = [pa.array(self.entries[rows]), *(column.take(rows) for column in self.keys)]
+            ordering = [keyed.to_arrow(self.columns[c.name], c.name).take(rows) for c in spec.order_by]
+            order = keyed.sort_order(identity + ordering)
+            changed = keyed.changes([column.take(order) for column in identity], len(rows))
+            rows, starts = rows[order], np.flatnonzero(np.r_[True, changed, True])
+        else:
+            rows, starts, _ = self._by_entry(rows)
+        shown = names(spec.inputs if spec.has_predict else spec.features)
+        frame = pd.DataFrame({name: self.columns[name] for name in shown}, copy=False)
+        if len(rows) < len(frame) or (rows[1:] < rows[:-1]).any():
+            frame = frame.take(rows)
+        entries = self.entries[rows[starts[:-1]]]
+        pack.prefetch(np.unique(pack.block_of(entries)).tolist(), programs_only=False)
+        for entry, start, end in zip(
+            entries.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
+        ):
+            own_rows = frame.iloc[start:end]
+            own_rows.index = pd.RangeIndex(end - start)
+            self._run_model(entry, own_rows, rows[start:end])
+
+    def _run_model(self, entry: int, own_rows: pd.DataFrame, rows: np.ndarray) -> None:
+        pack = self.pack
+        if (
+            pack.manifest.counts["compiled"]
+            and _is_compiled(pack, entry)
+            and not models.has_own_method(pack, entry)
+        ):
+            if (refused := np.flatnonzero(self.status[rows] == REFUSED)).size:
+                raise ScoringError(
+                    f"The model of group {self._name(rows)} cannot {self.method} the row "
+                    f"{own_rows.iloc[refused[0]].to_dict()}: it does not take a missing, infinite, unseen or "
+                    "wrongly typed value there. Fill or drop such rows."
+                )
+            return
+        predictor = models.predictor(pack, entry)
+        try:
+            self._store(predictor(own_rows, self.method), predictor.classes, rows)
+        except GroupsError:
+            raise
+        except Exception as error:
+            raise ScoringError(
+                f"The model of group {self._name(rows)} could not score its rows: {type(error).__name__}: "
+                f"{error}\n{models.version_changes(pack) or 'Fill or drop the rows that it does not take.'}"
+            ) from error
+
+    def _name(self, rows: np.ndarray) -> str:
+        return keyed.describe(self.pack.spec.keys, self.keys, int(rows[0]))
+
+    def _store(self, answers: dict[str, np.ndarray], own_classes: list[Any], rows: np.ndarray) -> None:
+        if len(answers) != len(self.outputs):
+            raise ValueError(f"it gave the outputs {list(answers)}, and the pack has {names(self.outputs)}")
+        classes = self.pack.cached("classes", self._class_positions) if self.pack.spec.classes else {}
+        for output, values in zip(self.outputs, self.values, strict=True):
+            answer = answers[output.name]
+            if self.gives_labels:
+                found, inverse = np.unique(answer, return_inverse=True)
+                values[rows] = np.array([classes[label] for label in found.tolist()])[inverse]
+            elif classes:
+                values[rows] = 0
+                values[rows[:, None], [classes[label] for label in own_classes]] = answer.reshape(
+                    len(rows), -1
+                )
+            elif answer.shape[1:] != values.shape[1:]:
+                raise ValueError(
+                    f"it gave {answer[0].size} values a row, and the pack has {output.width or 1}"
+                )
+            else:
+                values[rows] = answer
+                if values.dtype.kind in "ib" and not np.array_equal(values[rows], answer):
+                    raise ValueError(f"it gave {answer.dtype} values, and the pack has {output.type}")
+
+    def _class_positions(self) -> tuple[dict[Any, int], int]:
+        classes = self.pack.spec.classes
+        return {label: i for i, label in enumerate(classes)}, 100 * len(classes)
+
+
+def _is_compiled(pack: Pack, entry: int) -> bool:
+    block = int(pack.block_of(entry))
+    return bool(pack.bank(block).compiled[entry - pack.block_starts[block]])

@@ -1,0 +1,154 @@
+"""``transform``: a DataFrame plus its predictions, on pandas or on Spark."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack import cache
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import Column, locate, names
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.scoring import results
+from mlflow_spark_groups.scoring.results import LEVEL
+from mlflow_spark_groups.scoring.routing import score
+from mlflow_spark_groups.spark import frames as spark_frames
+from mlflow_spark_groups.spark import partitioning, reach, udfs
+
+FEW_MODELS = 32  # calling this many once per batch costs less than a shuffle
+_SQL_TYPES = {"double": "double", "float": "float", "int64": "bigint", "bool": "boolean", "string": "string"}
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    on_unknown: str | None
+    output_col: str
+    whole_groups: bool | None
+
+
+def transform(pack: Pack, df: Any, request: Request) -> Any:
+    is_spark = spark_frames.is_spark(df)
+    has_levels = bool(pack.manifest.counts["fallbacks"])
+    for name in [request.output_col] + [LEVEL] * has_levels:
+        if name.lower() in map(str.lower, df.columns) if is_spark else name in df.columns:
+            raise InputError(
+                f"The data already has a column {name!r}, which would be lost. Rename or drop it."
+            )
+    if is_spark:
+        return _on_spark(pack, df, request, has_levels)
+    scores = score(pack, df, request.method, request.on_unknown)
+    if len(scores.outputs) == 1 and not scores.outputs[0].width:
+        (prediction,) = scores.to_numpy().values()
+    else:
+        prediction = scores.to_arrow().to_numpy(zero_copy_only=False)
+    added = {request.output_col: prediction}
+    if has_levels:
+        added[LEVEL] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
+    return df.assign(**added)
+
+
+def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
+    spec = pack.spec
+    outputs = results.outputs_of(spec, request.method)
+    results.check_on_unknown(request.on_unknown or spec.on_unknown)
+    locate(names(spec.inputs), df.columns)
+    for key in spec.keys:
+        keyed.canonical(pa.array([], spark_frames.arrow_type(df, key.name)), key)
+    whole = spec.has_predict and not df.isStreaming if request.whole_groups is None else request.whole_groups
+    whole |= spec.whole_groups and request.whole_groups is None
+    if whole and df.isStreaming:
+        raise InputError(
+            "This model needs all the rows of a group at once, and a stream never has them. Call transform "
+            "inside foreachBatch, or pass whole_groups=False."
+        )
+    source = reach.for_executors(df.sparkSession, pack)
+    arranged = df if df.isStreaming else _arrange(source, df, whole)
+    task = partial(_score_batches, source, request, whole, has_levels)
+    kind = _sql_type(outputs)
+    kind = f"struct<value:{kind},level:int>" if has_levels else kind
+    # Spark may drop a sort under a deterministic function, and move filters below it.
+    answer = udfs.call(arranged, task, spec.inputs, spec.keys, kind, pinned=whole)
+    scored = arranged.withColumn(request.output_col, answer)
+    if has_levels:
+        answer = spark_frames.column(request.output_col)
+        return scored.withColumns({request.output_col: answer["value"], LEVEL: answer["level"]})
+    return scored
+
+
+def _arrange(source: reach.Source, df: Any, whole: bool) -> Any:
+    """Choose the plan: score rows where they are, or first bring them to their models."""
+    pack = source.pack
+    counts, keys = pack.manifest.counts, pack.spec.keys
+    uncompiled = counts["entries"] - counts["compiled"]
+    # A model that did not compile is held twice: as its block, and unpickled.
+    fits = (
+        counts["unpacked_bytes"] * (3 if uncompiled else 1) <= cache.memory_limit() or counts["entries"] == 1
+    )
+    if fits and not whole and uncompiled <= FEW_MODELS:
+        return df
+    tasks = max(2 * partitioning.cores(df.sparkSession), counts["unpacked_bytes"] >> 30)
+    by_key = [spark_frames.key_column(df, key.name) for key in keys]
+    if fits:
+        return df.repartition(tasks, *by_key).sortWithinPartitions(*by_key) if keys else df.repartition(1)
+    name = "block_" + "_".join(["of"] * (1 + max(map(len, df.columns)) // 3))  # longer than any in use
+    located = df.withColumn(
+        name, udfs.call(df, partial(_locate_batches, source), keys, keys, "bigint", pinned=True)
+    )
+    entry = spark_frames.column(name)
+    by_block = located.repartition(tasks, entry.bitwiseAND(-1 << 32))
+    return by_block.sortWithinPartitions(entry, *by_key * whole).drop(name)
+
+
+def _sql_type(outputs: list[Column]) -> str:
+    kinds = [f"array<{_SQL_TYPES[o.type]}>" if o.width else _SQL_TYPES[o.type] for o in outputs]
+    if len(outputs) == 1:
+        return kinds[0]
+    fields = (
+        f"{spark_frames.quoted(output.name)}:{kind}" for output, kind in zip(outputs, kinds, strict=True)
+    )
+    return f"struct<{','.join(fields)}>"
+
+
+def _keys(pack: Pack, frame: pd.DataFrame) -> list[pa.Array]:
+    return [keyed.canonical(frame[key.name], key) for key in pack.spec.keys]
+
+
+def _locate_batches(source: reach.Source, batches: Iterator[pd.DataFrame]) -> Iterator[pa.Array]:
+    pack = source.open()
+    for frame in batches:
+        entries, _ = pack.route(_keys(pack, frame), len(frame))
+        yield pa.array(pack.block_of(entries) << 32 | entries)
+
+
+def _score_batches(
+    source: reach.Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pd.DataFrame]
+) -> Iterator[pa.Array]:
+    pack = source.open()
+    for frame in _whole_groups(pack, batches) if whole else batches:
+        scores = score(pack, frame, request.method, request.on_unknown)
+        if has_levels:
+            yield pa.StructArray.from_arrays([scores.to_arrow(), scores.level_column()], ["value", "level"])
+        else:
+            yield scores.to_arrow()
+
+
+def _whole_groups(pack: Pack, batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """The same rows, cut only where the key changes."""
+    waiting: list[pd.DataFrame] = []
+    for frame in batches:
+        edge = pd.concat([waiting[-1].iloc[-1:], frame]) if waiting else frame
+        cuts = np.flatnonzero(keyed.changes(_keys(pack, edge), len(edge))) + (0 if waiting else 1)
+        if len(cuts):
+            yield pd.concat([*waiting, frame.iloc[: cuts[-1]]])
+            waiting, frame = [], frame.iloc[cuts[-1] :]
+        waiting.append(frame)
+    if waiting:
+        yield pd.concat(waiting)

@@ -1,0 +1,71 @@
+"""The columns of a Spark DataFrame, whatever their names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from mlflow_spark_groups.errors import InputError
+
+
+def is_spark(df: Any) -> bool:
+    """True for a Spark DataFrame and False for a pandas one."""
+    if isinstance(df, pd.DataFrame):
+        return False
+    if type(df).__module__.startswith("pyspark.sql") and hasattr(df, "mapInArrow"):
+        return True
+    raise InputError(f"Expected a Spark or pandas DataFrame, but got {type(df).__name__}. Convert it to one.")
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def column(name: str) -> Any:
+    from pyspark.sql import functions as F
+
+    return F.col(quoted(name))
+
+
+def _is_vector(df: Any, name: str) -> bool:
+    return type(df.schema[name].dataType).__name__ == "VectorUDT"
+
+
+def arrow_type(df: Any, name: str) -> pa.DataType:
+    from pyspark.sql.pandas.types import to_arrow_type
+
+    if _is_vector(df, name):
+        return pa.list_(pa.float64())
+    try:
+        kind = to_arrow_type(df.schema[name].dataType)
+    except TypeError as error:
+        found = df.schema[name].dataType.simpleString()
+        raise InputError(
+            f"Column {name!r} has the type {found}, which Python cannot be given. Cast it."
+        ) from error
+    if pa.types.is_timestamp(kind) and kind.tz:
+        return pa.timestamp("us", df.sparkSession.conf.get("spark.sql.session.timeZone"))
+    return kind
+
+
+def value_column(df: Any, name: str) -> Any:
+    """The column in a form that Arrow carries."""
+    if _is_vector(df, name):
+        from pyspark.ml.functions import vector_to_array
+
+        return vector_to_array(column(name))
+    return column(name)
+
+
+def key_column(df: Any, name: str) -> Any:
+    """The column in a form in which Spark's idea of equal keys is ours."""
+    from pyspark.sql import functions as F
+
+    kind, key = arrow_type(df, name), column(name)
+    if pa.types.is_floating(kind):
+        return F.when(
+            ~F.isnan(key), key + F.lit(0).cast(df.schema[name].dataType)
+        )  # NaN is null; -0.0 is 0.0
+    return key.cast("string") if pa.types.is_string(kind) else key  # the cast drops a collation

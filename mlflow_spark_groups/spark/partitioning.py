@@ -1,0 +1,70 @@
+"""How many tasks a job gets, and which groups go to each.
+
+Partition counts are always explicit: adaptive execution sizes tasks by bytes, and would merge hours of
+fitting into one task.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+ROWS_PER_TASK = 2_000_000
+BUCKETS_PER_TASK, FEWEST_BUCKETS = 8, 1024
+
+
+def context(spark: Any) -> Any:
+    """The SparkContext, or None on Spark Connect."""
+    return None if ".connect." in type(spark).__module__ else spark.sparkContext
+
+
+def is_local(spark: Any) -> bool:
+    return context(spark) is not None and context(spark).master.split("[")[0] == "local"
+
+
+def cores(spark: Any) -> int:
+    from pyspark.sql import functions as F
+
+    if context(spark) is None:
+        return spark.range(1 << 16).select(F.spark_partition_id()).distinct().count()
+    settings, present = context(spark).getConf(), context(spark).defaultParallelism
+    if settings.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
+        return max(present, 100)  # waiting tasks are what make the cluster grow
+    return present
+
+
+def to_partitions(df: Any, item: Any, partition_of: Sequence[int]) -> Any:
+    """Repartition so that a row goes to partition ``partition_of[item]``; ``item`` is an integer column.
+
+    Spark only partitions by a hash, so each partition is named by a number that hashes to it.
+    """
+    from pyspark.sql import functions as F
+    from sklearn.utils import murmurhash3_32
+
+    count, labels = max(partition_of) + 1, dict[int, int]()
+    for label in itertools.takewhile(lambda _: len(labels) < count, itertools.count()):
+        labels.setdefault(murmurhash3_32(label, seed=42) % count, label)
+    # One text literal, because a literal per element costs a call into the JVM each.
+    table = F.split(F.lit(",".join(str(labels[partition]) for partition in partition_of)), ",").cast(
+        "array<int>"
+    )
+    return df.repartition(count, table[item])
+
+
+def balance(df: Any, keys: Sequence[Any]) -> tuple[Any, int]:
+    """Repartition whole groups into tasks of about equal rows, largest first. Gives the row count too."""
+    from pyspark.sql import functions as F
+
+    least = 2 * cores(df.sparkSession)
+    buckets = max(FEWEST_BUCKETS, BUCKETS_PER_TASK * least)
+    bucket = F.pmod(F.hash(*keys), F.lit(buckets)) if keys else F.lit(0)
+    sizes = df.groupBy(bucket.alias("bucket")).count().collect()
+    total = sum(size for _, size in sizes)
+    tasks = [(0, task) for task in range(max(1, min(len(sizes), max(least, total // ROWS_PER_TASK))))]
+    task_of = [0] * buckets
+    for number, size in sorted(sizes, key=lambda row: (-row[1], row[0])):
+        load, task_of[number] = tasks[0]
+        heapq.heapreplace(tasks, (load + size, task_of[number]))
+    return to_partitions(df, bucket, task_of), total

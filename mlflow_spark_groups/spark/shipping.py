@@ -1,0 +1,71 @@
+"""Functions that run on executors which may have neither this package nor the user's modules."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlflow_spark_groups import bootstrap, errors
+from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.pack import code
+from mlflow_spark_groups.storage import environment
+
+Task = Callable[[Iterator[Any]], Iterator[Any]]
+_OUR_ERROR = re.compile(r"mlflow_spark_groups\.[\w.]*?(\w+Error): (.*)")
+_PYTHON_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
+
+
+def ship(task: Task, user_code: bytes | None = None) -> Task:
+    """Wrap a task so that unpickling the wrapper imports nothing of ours."""
+    arguments = (pickling.dumps(task), user_code, environment.forwarded_settings())
+    loader, archive = Path(bootstrap.__file__).read_text(encoding="utf-8"), code.package_archive()
+
+    def shipped(batches):  # type: ignore[no-untyped-def]  # annotations would be pickled too
+        import importlib
+        import socket
+        import sys
+
+        try:
+            if "mlflow_spark_groups" not in sys.modules:
+                names: dict[str, Any] = {}
+                exec(loader, names)
+                names["provide_package"](archive)
+            yield from importlib.import_module("mlflow_spark_groups.spark.shipping").run(*arguments, batches)
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"The executor on {socket.gethostname()} has no module {error.name!r} for {sys.executable}. "
+                "Install it on every executor, or name your own code in code_paths."
+            ) from error
+
+    return shipped
+
+
+def run(
+    task: bytes, user_code: bytes | None, settings: dict[str, str], batches: Iterator[Any]
+) -> Iterator[Any]:
+    with environment.applied(settings):
+        environment.prepare_home()
+        if user_code:
+            code.activate(bootstrap.unpack(user_code))
+        yield from pickle.loads(task)(batches)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise the cause of a failed Spark job, without the Java stack around it."""
+    from py4j.protocol import Py4JError
+    from pyspark.errors import PySparkException
+
+    try:
+        yield
+    except (PySparkException, Py4JError) as error:
+        text = str(error)
+        if ours := _OUR_ERROR.findall(text):
+            raise getattr(errors, ours[-1][0], errors.DamagedPackError)(ours[-1][1]) from None
+        causes = _PYTHON_ERROR.findall(text) if "Traceback" in text else []
+        cause = causes[-1] if causes else re.split(r"\n\s+at |\nDriver stacktrace|\nJVM stacktrace", text)[0]
+        raise errors.TrainingError(f"The Spark job failed: {cause.strip()}") from None

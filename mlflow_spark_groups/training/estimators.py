@@ -1,0 +1,168 @@
+"""The user's estimators: checked, seeded and fingerprinted before a job starts."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import sys
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+from sklearn.base import clone, is_classifier
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+from mlflow_spark_groups import frameworks, metrics
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.internals.estimators import check_parameters
+
+
+def is_function(estimator: Any) -> bool:
+    return callable(estimator) and not hasattr(estimator, "fit")
+
+
+def is_spark_ml(estimator: Any) -> bool:
+    return any(base.__module__.startswith("pyspark.ml") for base in type(estimator).__mro__)
+
+
+def prepare(estimator: Any, seed: int, features: Sequence[str], weighted: bool) -> dict[str | None, Any]:
+    given: dict[str | None, Any] = {None: estimator}
+    if isinstance(estimator, Mapping):
+        given = {str(name): candidate for name, candidate in estimator.items()}
+    if not given:
+        raise InputError("estimator is an empty dict. Give at least one candidate.")
+    return {name: _prepare_one(candidate, seed, features, weighted) for name, candidate in given.items()}
+
+
+def _prepare_one(estimator: Any, seed: int, features: Sequence[str], weighted: bool) -> Any:
+    if isinstance(estimator, type):
+        raise InputError(
+            f"estimator is the class {estimator.__name__}. Pass an instance: {estimator.__name__}()."
+        )
+    if not hasattr(estimator, "fit") and (
+        not callable(estimator) or frameworks.of(estimator).kind != "pickle"
+    ):
+        raise InputError(
+            f"estimator is a {type(estimator).__name__}, which has no fit method. Pass a scikit-learn-compatible "
+            "estimator, or a function from a group's rows to a model."
+        )
+    if is_function(estimator) or is_spark_ml(estimator):
+        return estimator
+    try:
+        seeded = clone(estimator, safe=False)
+        parameters = seeded.get_params() if hasattr(seeded, "get_params") else {}
+        unset = [
+            name
+            for name, value in parameters.items()
+            if name.split("__")[-1] == "random_state" and value is None
+        ]
+        if unset:
+            seeded.set_params(**dict.fromkeys(unset, seed))
+        if "param_grid" not in parameters and "param_distributions" not in parameters:  # which may mend them
+            for part in (seeded, *parameters.values()):
+                check_parameters(part)
+    except Exception as error:
+        raise InputError(f"The estimator cannot be fitted as it is set up: {error}") from error
+    for name in _columns_picked(seeded):
+        if name not in features:
+            raise InputError(
+                f"The pipeline picks the column {name!r}, but the features are {list(features)}. Add it to them."
+            )
+    if weighted:
+        weight_parameter(seeded)
+    return seeded
+
+
+def _columns_picked(estimator: Any) -> Iterator[str]:
+    while isinstance(estimator, Pipeline):
+        estimator = estimator.steps[0][1]
+    if isinstance(estimator, ColumnTransformer):
+        for *_, picked in estimator.transformers:
+            yield from (
+                name
+                for name in (picked if isinstance(picked, list | tuple) else [picked])
+                if isinstance(name, str)
+            )
+
+
+def weight_parameter(estimator: Any) -> str:
+    """The keyword through which ``fit`` takes sample weights."""
+    if isinstance(estimator, Pipeline):
+        name, last = estimator.steps[-1]
+        return f"{name}__{weight_parameter(last)}"
+    if has_fit_parameter(estimator, "sample_weight"):
+        return "sample_weight"
+    for inner in ("estimator", "regressor"):  # searches and wrappers pass keywords on
+        if getattr(estimator, inner, None) is not None:
+            return weight_parameter(getattr(estimator, inner))
+    raise InputError(
+        f"{type(estimator).__name__} takes no sample weights. Leave out weight, or use another estimator."
+    )
+
+
+def classifies(estimator: Any) -> bool | None:
+    """Whether the estimator is a classifier, if that is known before it is fitted."""
+    return is_classifier(estimator) if hasattr(estimator, "__sklearn_tags__") else None
+
+
+def metric_names(candidates: Mapping[str | None, Any]) -> tuple[str, ...]:
+    kinds = {classifies(candidate) for candidate in candidates.values()} - {None}
+    if len(kinds) > 1:
+        raise InputError("The candidates mix classifiers and regressors. Give candidates of one kind.")
+    if not kinds:
+        return metrics.REGRESSION + metrics.CLASSIFICATION
+    return metrics.CLASSIFICATION if kinds.pop() else metrics.REGRESSION
+
+
+class _Describer(cloudpickle.Pickler):
+    """Pickles code by what it does, without the ids, paths and line numbers that differ between runs."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast, self._described = True, set[int]()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in obj.co_consts]
+            return tuple, ((obj.co_code, constants, obj.co_names),)
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented:
+            if (
+                isinstance(obj, type) and obj is not str and obj.__module__ != "builtins"
+            ):  # a library's new release may fit otherwise
+                version = getattr(sys.modules.get(obj.__module__.partition(".")[0]), "__version__", "")
+                return str, (f"{obj.__module__}.{obj.__qualname__} {version}",)
+            return reduced
+        if id(obj) in self._described:
+            return str, (obj.__qualname__,)
+        self._described.add(id(obj))
+        if isinstance(obj, type):
+            members = [pair for pair in sorted(vars(obj).items()) if pair[0] not in _INCIDENTAL]
+            return tuple, ((obj.__qualname__, obj.__bases__, members),)
+        used = sorted(
+            (name, obj.__globals__[name]) for name in _names(obj.__code__) if name in obj.__globals__
+        )
+        return tuple, ((obj.__code__, obj.__defaults__, obj.__kwdefaults__, obj.__closure__, used),)
+
+
+_INCIDENTAL = ("__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl")
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(
+        *(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
+
+
+def digest(settings: Any) -> int:
+    """64 bits that change when the settings do. In doubt they change too, which only costs a refit."""
+    file = io.BytesIO()
+    try:
+        _Describer(file).dump(settings)
+    except Exception:
+        file.write(uuid.uuid4().bytes)
+    return int.from_bytes(hashlib.sha256(file.getvalue()).digest()[:8])

@@ -1,0 +1,1 @@
+from mlflow_spark_groups.training.fitter import Fitter as fitter

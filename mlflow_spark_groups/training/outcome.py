@@ -1,0 +1,112 @@
+"""A whole training job on the driver: its levels, its verdict, and what it has to report."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlflow_spark_groups.errors import GroupsWarning, TrainingError
+from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.index import keys_of
+from mlflow_spark_groups.pack.writer import Part, merge
+from mlflow_spark_groups.training import estimators, retraining
+from mlflow_spark_groups.training.job import Job
+
+
+def fit_all(data: Any, driver: ModuleType, job: Job) -> Part:
+    """Fit the groups and their fallbacks, and bring over what stays of the base."""
+    fitting, depth = driver, len(job.spec.keys)
+    if any(map(estimators.is_spark_ml, job.candidates.values())):
+        fitting = import_module("mlflow_spark_groups.training.sparkml")
+    whole = merge(fitting.fit_level(data, job, depth))
+    records = groups.join(whole.records)
+    if job.base:
+        job = retraining.after_groups(job, job.base.pack, records)
+    _judge(job, records, whole.abandoned)
+    levels = range(depth - 1, -1, -1) if job.fallback else ()
+    whole = merge([whole, *(part for level in levels for part in fitting.fit_level(data, job, level))])
+    _warn(job, groups.join(whole.records), whole.warnings)
+    if job.base:
+        base = job.base.pack
+        new, old = retraining.split(base, groups.join(whole.records))
+        whole.records = [new]
+        inherited = Part(
+            classes=set(base.spec.classes), outputs=base.spec.outputs, whole_groups=base.spec.whole_groups
+        )
+        whole = merge([whole, *driver.carry(data, job, old), inherited])
+    return whole
+
+
+def _where(records: pa.Table, status: str) -> pa.Table:
+    return records.filter(pc.equal(records["status"], status))
+
+
+def _causes(job: Job, records: pa.Table) -> str:
+    errors, keys = records["error"].to_pylist(), keys_of(records, len(job.spec.keys))
+    lines = []
+    for error, count in Counter(errors).most_common(3):
+        row = errors.index(error)
+        example = keyed.describe(job.spec.keys[: records["level"][row].as_py()], keys, row)
+        lines.append(f"\n  {example}{f' and {count - 1:,} more' if count > 1 else ''}: {error}")
+    return "".join(lines)
+
+
+def _judge(job: Job, records: pa.Table, abandoned: bool) -> None:
+    failed, rejected = _where(records, "failed"), _where(records, "rejected")
+    if abandoned or len(failed) == len(records) or len(failed) > job.max_failed * len(records) + 1e-9:
+        extent = "groups tried before the job gave up" if abandoned else "groups"
+        raise TrainingError(
+            f"{len(failed):,} of {len(records):,} {extent} failed, so nothing was logged. Mend the cause, or raise "
+            f"max_failed (now {job.max_failed:g}) to keep the groups that fit.{_causes(job, failed)}"
+        )
+    if len(failed) + len(rejected) == len(records):
+        raise TrainingError(
+            f"No group passed the gate, so nothing was logged. Loosen it or improve the model.{_causes(job, rejected)}"
+        )
+
+
+def _warn(job: Job, records: pa.Table, of_fits: dict[str, str]) -> None:
+    """One warning for all that was left out, and one for all that the fits warned of."""
+    is_group = records["level"].to_numpy() == len(job.spec.keys)
+    notes, failed = [], _where(records, "failed")
+    if unlabelled := int(np.sum(records["unlabelled_rows"].fill_null(0).to_numpy()[is_group])):
+        notes.append(
+            f"{unlabelled:,} rows have no target and were left out (see the column unlabelled_rows)."
+        )
+    if len(failed):
+        notes.append(
+            f"{len(failed):,} of {len(records):,} groups failed (see status and error):{_causes(job, failed)}"
+        )
+    if notes:
+        text = " ".join(notes)
+        warnings.warn(f"{text}\nload_model(uri).groups lists them all.", GroupsWarning, stacklevel=1)
+    if of_fits:
+        listed = "".join(f"\n  {category}: {text}" for category, text in of_fits.items())
+        warnings.warn(f"The estimator warned while fitting some groups:{listed}", GroupsWarning, stacklevel=1)
+
+
+def summary(table: pa.Table, key_count: int) -> dict[str, float]:
+    """Metrics for the logged model. Their number does not depend on the number of groups."""
+    table = table.filter(pc.equal(table["level"], key_count))
+    fitted = _where(table, "ok")
+    figures = {
+        "groups": len(table),
+        **{f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")},
+    }
+    figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
+    for name in fitted.column_names:
+        if (
+            name.startswith(groups.METRIC)
+            and (values := (own := fitted[name].to_numpy())[np.isfinite(own)]).size
+        ):
+            metric = name.removeprefix(groups.METRIC)
+            figures |= {f"mean_{metric}": values.mean(), f"median_{metric}": np.median(values)}
+    return {name: float(value) for name, value in figures.items()}

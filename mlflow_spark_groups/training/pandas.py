@@ -1,0 +1,55 @@
+"""Training on a pandas DataFrame, in this process."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from mlflow_spark_groups.compiled.layout import positions
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack import carry as carrying
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import is_loose
+from mlflow_spark_groups.pack.writer import Part, store_shards
+from mlflow_spark_groups.spark.slicing import CHUNK_ROWS
+from mlflow_spark_groups.training.fitting import fit_stream
+from mlflow_spark_groups.training.job import Job, Roles
+
+
+def prepare(df: pd.DataFrame, roles: Roles) -> tuple[pa.Table, pa.Schema, set[str]]:
+    """The columns in use, their types, and those of them that have one of pandas' own dtypes."""
+    if df.empty:
+        raise InputError("The data has no rows. Check the filters that made it.")
+    used = df[roles.used]
+    for name in roles.keys:
+        keyed.to_arrow(used[name], name)
+    try:
+        table = pa.Table.from_pandas(used, preserve_index=False).combine_chunks()
+    except pa.ArrowException as error:
+        raise InputError(
+            f"A column mixes types: {'; '.join(map(str, error.args))}. Give it one type."
+        ) from error
+    return table, table.schema, {name for name, dtype in used.dtypes.items() if is_loose(dtype)}
+
+
+def fit_level(table: pa.Table, job: Job, level: int) -> list[Part]:
+    assert job.store is not None
+    keys = [keyed.canonical(table[key.name], key) for key in job.spec.keys[:level]]
+    order = keyed.sort_order(keys) if keys else np.arange(len(table))
+    starts = np.flatnonzero(np.r_[True, keyed.changes([key.take(order) for key in keys], len(table))])
+    shuffled = np.random.default_rng(0).permutation(len(starts))
+    sizes = np.diff(starts, append=len(table))[shuffled]
+    order = order[np.repeat(starts[shuffled], sizes) + positions(sizes)]
+    pieces = (table.take(order[start : start + CHUNK_ROWS]) for start in range(0, len(order), CHUNK_ROWS))
+    batches = (batch for piece in pieces for batch in piece.to_batches())
+    with tqdm(
+        desc=job.label(level), total=len(table), unit="row", unit_scale=True, disable=not job.progress
+    ) as bar:
+        return store_shards(fit_stream(batches, job, level, True, bar.update), job.store)
+
+
+def carry(table: pa.Table, job: Job, records: pa.Table) -> list[Part]:
+    assert job.store is not None and job.base is not None
+    return store_shards(carrying.carry(job.base.pack, records), job.store)

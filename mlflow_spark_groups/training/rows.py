@@ -1,0 +1,159 @@
+"""The rows of some groups: their order, their fingerprints, and the part that is held out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlflow_spark_groups.compiled.inputs import Inputs, one_chunk
+from mlflow_spark_groups.compiled.layout import positions
+from mlflow_spark_groups.compiled.vectors import is_list
+from mlflow_spark_groups.internals.frames import column_values
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import names
+from mlflow_spark_groups.scoring import frames
+from mlflow_spark_groups.spark.slicing import draw, mix
+from mlflow_spark_groups.training.job import Job
+
+FEWEST_PER_SIDE = 2  # a group that cannot give training and held-out rows this many each is not split
+
+
+def _sums(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Of each run, a hash that depends on its values and their order."""
+    running = np.concatenate(
+        [np.zeros(1, np.uint64), np.cumsum(mix(values + positions(sizes).astype(np.uint64)))]
+    )
+    ends = np.cumsum(sizes)
+    return running[ends] - running[ends - sizes]
+
+
+def _bits(column: pa.Array) -> np.ndarray:
+    """A uint64 per value that is the same for equal values, whatever their width or batch."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _bits(column.dictionary_decode())
+    if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return column.cast(pa.float64()).fill_null(np.nan).to_numpy().view(np.uint64)
+    if pa.types.is_integer(kind):
+        return column.cast(pa.int64(), safe=False).fill_null(-(2**63)).to_numpy().view(np.uint64)
+    if is_list(kind):
+        return _sums(mix(_bits(column.flatten())), pc.list_value_length(column).fill_null(0).to_numpy())
+    if pa.types.is_temporal(kind):
+        return _bits(column.view(pa.int64() if kind.bit_width == 64 else pa.int32()))
+    if pa.types.is_nested(kind) or pa.types.is_null(kind):
+        column = pa.array(map(repr, column.to_pylist()), pa.string())
+    coded = column.dictionary_encode(null_encoding="encode")
+    texts = np.array([repr(value) for value in coded.dictionary.to_pylist()], object)
+    return pd.util.hash_array(texts, categorize=False)[coded.indices.to_numpy()]
+
+
+@dataclass
+class Rows:
+    """Groups end to end: group ``i`` has ``sizes[i]`` rows of ``table``."""
+
+    job: Job
+    table: pa.Table
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def span(self, group: int) -> slice:
+        return slice(self.starts[group], self.starts[group + 1])
+
+    def in_order(self, level: int, keep_order: bool) -> tuple[Rows, np.ndarray]:
+        """Each group's rows in the order that `train` promises, and a fingerprint of each group."""
+        hashes, keys = np.zeros(len(self.table), np.uint64), names(self.job.spec.keys[:level])
+        for name in sorted(set(self.table.column_names) - set(keys)):
+            hashes = mix(hashes + _bits(one_chunk(self.table[name])))
+        table, group = self.table, np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
+        if self.job.order_by:
+            ordering = [keyed.to_arrow(table[name], name) for name in self.job.order_by]
+            order = keyed.sort_order([pa.array(group), *ordering, pa.array(hashes)])
+        elif keep_order:
+            return self, _sums(hashes, self.sizes)
+        else:  # a chunk has fewer than 2**20 groups
+            order = np.argsort(group << np.uint64(44) | hashes >> np.uint64(20))
+        return Rows(self.job, table.take(order), self.sizes), _sums(hashes[order], self.sizes)
+
+    def select(self, groups: np.ndarray) -> Rows:
+        """These groups, in rising order."""
+        if len(groups) == len(self):
+            return self
+        sizes = self.sizes[groups]
+        if len(groups) and groups[-1] - groups[0] == len(groups) - 1:
+            return Rows(self.job, self.table.slice(self.starts[groups[0]], sizes.sum()), sizes)
+        return Rows(
+            self.job, self.table.take(np.repeat(self.starts[groups], sizes) + positions(sizes)), sizes
+        )
+
+    def split(self) -> tuple[Rows, Rows]:
+        """Training rows and held-out rows."""
+        options = self.job.options
+        held = np.ceil(np.round(self.sizes * (options.test_size or 0), 9)).astype(np.int64)
+        held[np.minimum(held, self.sizes - held) < FEWEST_PER_SIDE] = 0
+        if self.job.order_by:
+            chosen = positions(self.sizes) >= np.repeat(self.sizes - held, self.sizes)
+        else:
+            chosen = draw(positions(self.sizes), held, self.sizes, options.seed + 2**32)
+        return Rows(self.job, self.table.filter(~chosen), self.sizes - held), Rows(
+            self.job, self.table.filter(chosen), held
+        )
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        spec = self.job.spec
+        keys = set(names(spec.keys)) - set(names(spec.features))
+        return frames.to_frame(self.table, [column for column in self.job.columns if column.name not in keys])
+
+    @cached_property
+    def _widened(self) -> list[str]:
+        """Integer and boolean columns that became floats because some group has a null in them."""
+        whole = (
+            f.name for f in self.table.schema if pa.types.is_integer(f.type) or pa.types.is_boolean(f.type)
+        )
+        return [name for name in whole if self._frame[name].dtype.kind in "fO"]
+
+    @cached_property
+    def _selections(self) -> dict[tuple[str, ...], pd.DataFrame]:
+        return {}
+
+    def frame(self, group: int, columns: list[str]) -> pd.DataFrame:
+        """One group's rows, which do not depend on the groups beside it, and are the caller's to change."""
+        if (wanted := tuple(columns)) not in self._selections:
+            self._selections[wanted] = self._frame[columns].copy()
+        rows = self._selections[wanted].iloc[self.span(group)].copy()
+        rows.index = pd.RangeIndex(len(rows))
+        for name in self._widened:
+            if name in wanted and not (own := self.table[name][self.span(group)]).null_count:
+                rows[name] = own.to_numpy()
+        return rows
+
+    @cached_property
+    def feature_values(self) -> list[Any]:
+        return [
+            column_values(self._frame, self._frame.columns.get_loc(c.name)) for c in self.job.spec.features
+        ]
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return frames.program_inputs(self.feature_values, self.job.spec.features, len(self.table))
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        targets = self.job.spec.targets
+        return np.asarray(self._frame[targets[0] if len(targets) == 1 else targets])
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        return self._frame[self.job.weight].to_numpy(np.float64, na_value=np.nan) if self.job.weight else None
