@@ -109,7 +109,9 @@ def _connect(emulator: str | None, endpoint: str | None, key_file: str | None, p
         except DefaultCredentialsError:
             if key_file:
                 raise
-    session = AuthorizedSession(credentials)
+    # Trying to refresh no credentials would hide the server's own words about a 401.
+    anonymous = isinstance(credentials, AnonymousCredentials)
+    session = AuthorizedSession(credentials, max_refresh_attempts=0 if anonymous else 2)
     for scheme in ("http://", "https://"):
         session.mount(scheme, HTTPAdapter(pool_maxsize=2 * TRANSFERS))
     options = {"api_endpoint": emulator or endpoint}

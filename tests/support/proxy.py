@@ -48,9 +48,12 @@ class _Handler(BaseHTTPRequestHandler):
         size = int(self.headers.get("Content-Length", 0))
         headers = {name.lower(): value for name, value in self.headers.items() if name.lower() != "expect"}
         request = Request(self.command, self.path, headers, self.rfile.read(size))
+        if headers.pop("transfer-encoding", None):  # as requests sends an empty file
+            while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+                request.body += chunk
         self.server.requests.append(request)
         time.sleep(self.server.latency)
-        verdict = self.server.rule(request) if len(request.body) == size else "drop"
+        verdict = self.server.rule(request) if len(request.body) >= size else "drop"
         if verdict == "drop":
             self.close_connection = True
             return

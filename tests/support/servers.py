@@ -69,7 +69,7 @@ def make_gcs_bucket(endpoint):
 
 @contextmanager
 def tracking_server(folder, destination=None, env=None):
-    """The URL of an ``mlflow server`` that proxies artifacts to ``destination``, by default a local folder."""
+    """The URL of an ``mlflow server`` that proxies artifacts to ``destination``, or else to a folder."""
     (port,) = free_ports(1)
     command = [
         *(sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1),
