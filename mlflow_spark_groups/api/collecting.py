@@ -148,7 +148,7 @@ class Collector:
             )
         framework.check_fitted(model)
         own = framework.features(model)
-        if own is not None and own != features and not set(own) <= set(features):
+        if own is not None and not set(own) <= set(map(framework.spelling, features)):
             raise InputError(
                 f"It was fitted on {own}, but the features are {features}. Name them all in features."
             )
@@ -163,19 +163,21 @@ class Collector:
         shown = names(spec.features)
         if spec.has_predict:
             shown = list(dict.fromkeys([*self._keys, *shown, *self._order_by]))
-        try:
-            rows = framework.example(model, shown, self._settings) if self._example is None else self._example
-            rows = rows.assign(
-                **dict(zip(self._keys, key if isinstance(key, tuple) else (key,), strict=True))
+        predictor, cause = Predictor.of(model, [], self._settings), ""
+        keys = dict(zip(self._keys, key if isinstance(key, tuple) else (key,), strict=True))
+        for rows in (
+            framework.examples(model, shown, self._settings) if self._example is None else [self._example]
+        ):
+            try:
+                return describe_outputs(
+                    predictor(rows.assign(**keys)[shown].reset_index(drop=True), self._part.method)
+                )
+            except Exception as error:
+                cause = cause or f"{type(error).__name__}: {error}"
+        if self._example is not None:
+            raise InputError(f"It fails on input_example: {cause}")
+        if framework.default_method != "predict" or self._part.method == PROBA:
+            raise InputError(
+                f"What it returns is unknown ({cause}). Pass input_example: a few rows in pandas."
             )
-            return describe_outputs(
-                Predictor.of(model, [], self._settings)(rows[shown].reset_index(drop=True), self._part.method)
-            )
-        except Exception as error:
-            if self._example is not None:
-                raise InputError(f"It fails on input_example: {type(error).__name__}: {error}") from error
-            if framework.default_method != "predict" or self._part.method == PROBA:
-                raise InputError(
-                    f"What it returns is unknown ({error}). Pass input_example, a few rows in pandas."
-                ) from error
         return [Column(PREDICTION, "double")]  # scoring says so if the model gives anything else

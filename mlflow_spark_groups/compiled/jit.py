@@ -1,18 +1,27 @@
 """Numba's decorator, with a cache that works where the package's folder is read-only."""
 
+import hashlib
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 
 from mlflow_spark_groups.bootstrap import private_folder
 
+_FOLDER = Path(__file__).parent
+# Numba watches only the file that defines a kernel, though constants of its neighbours are compiled in.
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))).hexdigest()[
+    :12
+]
+
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
+        function.__qualname__ += f"_{_SOURCES}"
         chosen = numba.config.CACHE_DIR
-        if not chosen and not os.access(os.path.dirname(__file__), os.W_OK):
+        if not chosen and not os.access(_FOLDER, os.W_OK):
             numba.config.CACHE_DIR = str(private_folder() / "kernels")
         try:
             return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)

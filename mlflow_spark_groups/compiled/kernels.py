@@ -206,24 +206,18 @@ def _answer(
 ) -> int:
     """Turn one row's scores into its answer, and give its status."""
     count, best, runner_up = len(scores), 0, -np.inf
-    if link < Link.SHARES:
-        largest = 0.0 if link == Link.IDENTITY else 1.0
-        top, total = scores[0] if link == Link.NORMALISED_EXP else 0.0, 0.0
-        for k in range(count if link == Link.NORMALISED_EXP else 0):
-            top = max(top, scores[k])
-        for k in range(count):
-            if link == Link.IDENTITY:
-                out[k], largest = scores[k], max(largest, abs(scores[k]))
-            else:
-                out[k] = 1 / (1 + math.exp(-scores[k])) if link == Link.SIGMOID else math.exp(scores[k] - top)
-                total += out[k]
-        for k in range(count if link == Link.NORMALISED_EXP else 0):
-            out[k] /= total
-        return DOUBTFUL if error > TOLERANCE * largest else 0
     for k in range(1, count):
         runner_up = max(runner_up, min(scores[k], scores[best]))
         if scores[k] > scores[best]:
             best = k
+    if link < Link.SHARES:
+        top, total = scores[best] if link == Link.NORMALISED_EXP else 0.0, 0.0
+        for k in range(count):
+            out[k] = 1 / (1 + math.exp(-scores[k])) if link == Link.SIGMOID else math.exp(scores[k] - top)
+            total += out[k]
+        for k in range(count if link == Link.NORMALISED_EXP else 0):
+            out[k] /= total
+        return DOUBTFUL if error > TOLERANCE else 0
     if not proba:
         if count == 1 and link != Link.SHARES:
             best, runner_up = np.int64(scores[0] > cutoff), cutoff
@@ -282,7 +276,7 @@ def score(
     tile = max(1, min(WALKS, starts[-1] - starts[0], TABLE // (widest + most_scores + 1)))
     table, scores = np.empty(tile * widest, np.float64), np.empty(tile * most_scores, np.float64)
     kinds, status = np.empty(widest, np.int64), np.empty(tile, np.int64)
-    work = np.empty((3, WALKS), np.uint32)
+    work, errors = np.empty((3, WALKS), np.uint32), np.empty(tile, np.float64)
 
     for i in range(len(slots)):
         slot = slots[i]
@@ -314,19 +308,32 @@ def score(
                 _add_trees(
                     code, numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]], table, rows, scores, work
                 )
+            scale = 0.0
             for row in range(rows):
-                own, size = scores[row * n_scores : (row + 1) * n_scores], 1.0 if code[at.TREES] else 0.0
+                size = 1.0 if code[at.TREES] else 0.0
                 for k in range(n_scores):
-                    total, weights = own[k], head + at.BASE + n_scores + k * n_sources
+                    total, weights = (
+                        scores[uint64(row * n_scores + k)],
+                        head + at.BASE + n_scores + k * n_sources,
+                    )
                     for j in range(0 if code[at.TREES] else n_sources):
-                        term = (
-                            table[uint64(row * stride + code[uint64(sources + j)])]
-                            * numbers[uint64(weights + j)]
-                        )
+                        x = table[uint64(row * stride + code[uint64(sources + j)])]
+                        term = x * numbers[uint64(weights + j)]
                         total, size = total + term, size + abs(term)
-                    own[k] = total / numbers[head + at.DIVISOR]
-                target, error = order[first + row], size * numbers[head + at.SLACK]
-                outcome = _answer(
-                    code[at.LINK], own, numbers[head + at.CUTOFF], error, own_labels, proba, out[target]
-                )
-                out_status[target] = max(out_status[target], outcome, status[row], 0 if readable else REFUSED)
+                    total = scores[uint64(row * n_scores + k)] = total / numbers[head + at.DIVISOR]
+                    scale = max(scale, abs(total)) if status[row] == 0 else scale
+                errors[row] = size * numbers[head + at.SLACK]
+            link, cutoff = code[at.LINK], numbers[head + at.CUTOFF]
+            for row in range(rows):
+                target = order[first + row]
+                if link == Link.IDENTITY:
+                    for k in range(n_scores):
+                        out[uint64(target), k] = scores[uint64(row * n_scores + k)]
+                    outcome = DOUBTFUL if errors[row] > TOLERANCE * scale else 0
+                else:
+                    own = scores[row * n_scores : (row + 1) * n_scores]
+                    outcome = _answer(link, own, cutoff, errors[row], own_labels, proba, out[target])
+                if outcome or status[row] or not readable:
+                    out_status[target] = max(
+                        out_status[target], outcome, status[row], 0 if readable else REFUSED
+                    )

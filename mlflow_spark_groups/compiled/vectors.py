@@ -23,7 +23,7 @@ def stack(column: Any, name: str, shape: Sequence[int] | None = None) -> np.ndar
         cells = list(column)
         if odd := {np.shape(cell) for cell in cells} - {cells[0].shape}:
             raise _refusal(name, f"an array of shape {odd.pop()}", shape or cells[0].shape)
-        return _reshape(np.stack(cells), name, shape)
+        return reshape(np.stack(cells), name, shape)
     try:
         array = one_chunk(pa.array(column))
     except pa.ArrowException as error:
@@ -40,10 +40,10 @@ def stack(column: Any, name: str, shape: Sequence[int] | None = None) -> np.ndar
     values = array.to_numpy(zero_copy_only=False)
     if values.dtype.kind not in "fiub" and len(column):
         raise _refusal(name, f"{array.type} values", shape)
-    return _reshape(values.reshape(len(column), *found), name, shape)
+    return reshape(values.reshape(len(column), *found), name, shape)
 
 
-def _reshape(values: np.ndarray, name: str, shape: Sequence[int] | None) -> np.ndarray:
+def reshape(values: np.ndarray, name: str, shape: Sequence[int] | None) -> np.ndarray:
     if shape is None or values.shape[1:] == tuple(shape):
         return values
     if len(values) and (values.ndim > 2 or math.prod(values.shape[1:]) != math.prod(shape)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,9 +57,11 @@ class Framework:
         """The length of each input column that holds arrays. A program reads one input per element."""
         return {}
 
-    def example(self, model: Any, features: Sequence[str], settings: Mapping[str, Any]) -> pd.DataFrame:
-        """Made-up rows that the model probably takes, to learn what it gives back."""
-        return pd.DataFrame(0.0, index=range(2), columns=list(features))
+    def examples(
+        self, model: Any, features: Sequence[str], settings: Mapping[str, Any]
+    ) -> Iterator[pd.DataFrame]:
+        """Guesses at rows that the model takes, to learn what it gives back."""
+        yield pd.DataFrame(0.0, index=range(2), columns=list(features))
 
     def prepare(self, model: Any, settings: Mapping[str, Any]) -> Any:
         """What :meth:`predict` is given for this model, which must stay as it is."""
@@ -80,6 +82,10 @@ class Framework:
             # It was fitted on an array. Left to pandas, booleans beside numbers would become objects.
             plain = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in rows.dtypes)
             return getattr(model, method)(np.asarray(rows, np.result_type(*rows.dtypes) if plain else None))
-        if names is not None and names != list(rows.columns) and set(names) <= set(rows.columns):
-            rows = rows[names]
+        if (
+            names is not None
+            and names != (given := list(map(self.spelling, rows.columns)))
+            and set(names) <= set(given)
+        ):
+            rows = rows.iloc[:, list(map(given.index, names))]
         return getattr(model, method)(rows)

@@ -41,7 +41,7 @@ def require_unpickling_allowed() -> None:
         )
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     seen: set[str]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -57,10 +57,11 @@ def dumps(
     obj: Any,
     seen: set[str] | None = None,
     buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
+    kind: type[Pickler] = Pickler,
 ) -> bytes:
     """Bytes that ``pickle`` and ``joblib.load`` open. Adds the modules that they name to ``seen``."""
     file = io.BytesIO()
-    pickler = _Pickler(file, protocol=5, buffer_callback=buffer_callback)
+    pickler = kind(file, protocol=5, buffer_callback=buffer_callback)
     pickler.seen = set() if seen is None else seen
     pickler.dump(obj)
     return file.getvalue()

@@ -2,11 +2,19 @@
 
 import inspect
 import os
+import sys
+from typing import Any
 
 
 def in_spark_worker() -> bool:
     """True in a worker and in its children, such as the scoring server of ``spark_udf``."""
     return "SPARK_BUFFER_SIZE" in os.environ and "PYTHON_WORKER_FACTORY_SECRET" in os.environ
+
+
+def task_context() -> Any:
+    """The running Spark task, or None. Outside a worker, pyspark is not imported."""
+    module = sys.modules.get("pyspark.taskcontext")
+    return module.TaskContext.get() if module else None
 
 
 def session_time_zone() -> str | None:

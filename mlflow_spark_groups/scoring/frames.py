@@ -12,7 +12,15 @@ import pyarrow as pa
 from mlflow_spark_groups.compiled import vectors
 from mlflow_spark_groups.compiled.inputs import Inputs, read_columns
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.internals.frames import column_values
 from mlflow_spark_groups.pack.columns import Column
+
+
+def odd_nulls(values: Any) -> list[int]:
+    """Where text is None or pd.NA. scikit-learn takes those for values, and only NaN for a missing one."""
+    if values.dtype.kind not in "OU":
+        return []
+    return [row for row in np.flatnonzero(pd.isna(values)).tolist() if not isinstance(values[row], float)]
 
 
 def conform(values: Any, column: Column) -> Any:
@@ -21,11 +29,15 @@ def conform(values: Any, column: Column) -> Any:
         return values if isinstance(values, pd.Categorical) else pd.Categorical(values)
     if column.type == "instant" and getattr(values.dtype, "tz", None):
         return values.tz_convert(column.zone)
+    if column.type == "string":
+        return (
+            np.where(pd.isna(values), np.nan, np.asarray(values, object))
+            if len(odd_nulls(values))
+            else values
+        )
     if column.type in ("any", "array", "date", "timestamp", "instant") or values.dtype != object:
         return values
     missing = pd.isna(values)
-    if column.type == "string":  # scikit-learn takes None for a value, and NaN for a missing one
-        return np.where(missing, np.nan, values) if missing.any() else values
     numbers = np.where(missing, np.nan, values)
     if text := [value for value in numbers if isinstance(value, str)]:
         raise InputError(f"Column {column.name!r} holds text, such as {text[0]!r}. Cast it to {column.type}.")
@@ -35,11 +47,9 @@ def conform(values: Any, column: Column) -> Any:
 def to_frame(table: pa.Table, columns: Sequence[Column]) -> pd.DataFrame:
     frame = table.to_pandas(split_blocks=True, use_threads=False)
     for column in columns:
-        if column.type == "instant" or frame[column.name].dtype == object:
-            series = frame[column.name]
-            frame[column.name] = conform(
-                series.array if column.type == "instant" else series.to_numpy(), column
-            )
+        values = column_values(frame, frame.columns.get_loc(column.name))
+        if (conformed := conform(values, column)) is not values:
+            frame[column.name] = conformed
     return frame
 
 

@@ -92,10 +92,9 @@ class _Batch:
         pack, count, features = self.pack, len(self.entries), self.pack.spec.features
         values = [self.columns[column.name] for column in features]
         inputs, status = frames.program_inputs(values, features, count), np.zeros(count, np.int8)
-        if len(inputs.text_at) > 1:
-            for own, column in zip(values, features, strict=True):
-                if column.type == "any" and not column.width and own.dtype == object:
-                    status[[value is None for value in own]] = DOUBTFUL  # to scikit-learn, None is not NaN
+        for own, column in zip(values, features, strict=True):
+            if column.type == "any" and not column.width:
+                status[frames.odd_nulls(own)] = DOUBTFUL
         order, starts, entries = self._by_entry(rows)
         blocks = pack.block_of(entries)
         slots, edges = entries - pack.block_starts[blocks], _runs(blocks)

@@ -29,6 +29,11 @@ LONGEST_ERROR = 500
 PROBE_ROWS = 32
 
 
+def is_sampled(count: int) -> bool:
+    """The 1st, 8th, 64th... model of a task is looked at closely."""
+    return count.bit_count() == 1 and count.bit_length() % 3 == 1
+
+
 def describe_error(error: BaseException) -> str:
     return (
         f"{type(error).__name__}: {' '.join(str(error).split())}"[:LONGEST_ERROR]
@@ -74,7 +79,7 @@ class Fitter:
         self.features = names(job.spec.features)
         self.classifies = estimators.classifies(estimator)
         self._shown = names(job.spec.inputs) if job.spec.has_predict else self.features
-        self._veto = veto(job.spec)
+        self.veto = veto(job.spec)
         self._count = 0
 
     def fit_group(self, rows: Rows, group: int) -> Any:
@@ -104,9 +109,8 @@ class Fitter:
             try:
                 model = self.fit_group(rows, group)
                 entry = self.encode(model)
-                # The 1st, 4th, 16th... model is looked at closely, and so is any whose outputs are not known.
                 self._count += 1
-                if (self._count.bit_count() == 1 and self._count.bit_length() % 2) or not self.part.outputs:
+                if is_sampled(self._count) or not self.part.outputs:
                     entry = self._inspect(model, entry, rows, group)
             except Exception as error:
                 fitted.errors[group], entry = describe_error(error), NO_ENTRY
@@ -122,7 +126,7 @@ class Fitter:
 
     def encode(self, model: Any) -> entries.Entry:
         spec = self.job.spec
-        entry = entries.encode(model, spec.program_inputs, self.part.modules, veto=self._veto)
+        entry = entries.encode(model, spec.program_inputs, self.part.modules, veto=self.veto)
         if spec.scoring_only and entry.not_compiled:
             raise entries.must_compile(entry.not_compiled)
         return entry._replace(classes=()) if spec.has_predict else entry
@@ -162,7 +166,7 @@ class Fitter:
                 else out[status == 0]
             )
             if not _close(ours, answers[PREDICTION][status == 0]):
-                self._veto = (
+                self.veto = (
                     "its compiled form predicted otherwise than the model, on this release of its library"
                 )
                 return self.encode(model)

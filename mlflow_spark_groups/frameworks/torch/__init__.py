@@ -1,0 +1,45 @@
+"""PyTorch: a module is stored as its pickle plus its tensors, and scored in batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from mlflow_spark_groups.compiled.layout import Flat
+from mlflow_spark_groups.errors import import_extra
+from mlflow_spark_groups.frameworks.base import Framework
+
+import_extra("torch", "torch")
+
+from mlflow_spark_groups.frameworks.torch import storing, tensors  # noqa: E402
+from mlflow_spark_groups.frameworks.torch.network import Network  # noqa: E402
+
+
+class Torch(Framework):
+    kind = "torch"
+    default_method = "forward"
+
+    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
+        return storing.dump(model, seen)
+
+    def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
+        return storing.load(data)
+
+    def classes(self, model: Any) -> Sequence[Any]:
+        return ()
+
+    def examples(
+        self, model: Any, features: Sequence[str], settings: Mapping[str, Any]
+    ) -> Iterator[pd.DataFrame]:
+        return tensors.guesses(model, features, settings.get("input_shapes", {}))
+
+    def prepare(self, model: Any, settings: Mapping[str, Any]) -> Network:
+        return Network(model, settings)
+
+    def predict(self, model: Network, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
+        return model.predict(rows, method)
+
+
+FRAMEWORK = Torch()

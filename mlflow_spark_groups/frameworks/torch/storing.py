@@ -1,0 +1,39 @@
+"""A module as bytes: a pickle of its structure, then its tensors, which load on a CPU and run no code."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+from typing import Any
+
+import torch
+
+from mlflow_spark_groups.frameworks import pickling
+
+_PICKLE_SIZE = struct.Struct("<Q")
+
+
+def dump(module: torch.nn.Module, seen: set[str]) -> bytes:
+    tensors: dict[int, tuple[int, torch.Tensor]] = {}  # by id, so that a tied weight stays one tensor
+
+    class Pickler(pickling.Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            # A Parameter pickles as a wrapper around a plain tensor.
+            return tensors.setdefault(id(obj), (len(tensors), obj))[0] if type(obj) is torch.Tensor else None
+
+    structure, file = pickling.dumps(module, seen, kind=Pickler), io.BytesIO()
+    torch.save([tensor.detach().cpu() for _, tensor in tensors.values()], file)
+    return b"".join([_PICKLE_SIZE.pack(len(structure)), structure, file.getbuffer()])
+
+
+def load(data: bytes) -> torch.nn.Module:
+    pickling.require_unpickling_allowed()
+    end = _PICKLE_SIZE.size + _PICKLE_SIZE.unpack_from(data)[0]
+    tensors = torch.load(io.BytesIO(data[end:]), weights_only=True)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, position: int) -> torch.Tensor:
+            return tensors[position]
+
+    return Unpickler(io.BytesIO(data[_PICKLE_SIZE.size : end])).load()
