@@ -7,36 +7,40 @@ from typing import Any
 
 import numpy as np
 
-from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, NotCompilable, Require
+from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Require
+from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.sklearn.tables import numbers
 
 _REGRESSORS = """
     LinearRegression Ridge RidgeCV Lasso LassoCV ElasticNet ElasticNetCV Lars LarsCV LassoLars LassoLarsCV
     LassoLarsIC MultiTaskLasso MultiTaskElasticNet HuberRegressor QuantileRegressor TheilSenRegressor
     BayesianRidge ARDRegression OrthogonalMatchingPursuit SGDRegressor LinearSVR
-""".split()
+""".split()  # noqa: SIM905
 
 
-def _head(model: Any, builder: Builder, columns: Columns, link: Link, classes: tuple[Any, ...] = ()) -> Head:
+def _head(model: Any, builder: Builder, table: Table, link: Link, classes: tuple[Any, ...] = ()) -> Head:
     if not isinstance(model.coef_, np.ndarray):
         raise NotCompilable(f"{type(model).__name__} has sparse coefficients")
+    columns = numbers(model, table)
     builder.require(columns, Require.FINITE)
     weights = model.coef_.reshape(-1, len(columns))
     base = np.broadcast_to(np.asarray(model.intercept_, np.float64), len(weights))
-    # A sum in another order differs by a few roundings of its terms. For float32 models the promised
-    # tolerance is wider in step, except where a label hangs on it.
-    slack = 1e-6 if classes and weights.dtype == np.float32 else 1e-15
+    # A sum in another order differs by a few roundings of its terms. A float32 model's numbers have a
+    # tolerance 10,000 times as wide, and its labels have none.
+    slack = 1e-15 if weights.dtype != np.float32 else 1e-6 if classes else 1e-11
     return Head(columns, base, weights, link, classes, slack=slack)
 
 
-def _regressor(model: Any, builder: Builder, columns: Columns) -> Head:
-    return _head(model, builder, columns, Link.IDENTITY)
+def _regressor(model: Any, builder: Builder, table: Table) -> Head:
+    return _head(model, builder, table, Link.IDENTITY)
 
 
-def _log_link(model: Any, builder: Builder, columns: Columns) -> Head:
-    return _head(model, builder, columns, Link.EXP)
+def _generalized(model: Any, builder: Builder, table: Table) -> Head:
+    is_log = type(model._base_loss.link).__name__ == "LogLink"
+    return _head(model, builder, table, Link.EXP if is_log else Link.IDENTITY)
 
 
-def _logistic(model: Any, builder: Builder, columns: Columns) -> Head:
+def _logistic(model: Any, builder: Builder, table: Table) -> Head:
     classes, scheme = tuple(model.classes_.tolist()), getattr(model, "multi_class", "auto")
     if len(classes) == 2:
         if scheme == "multinomial":
@@ -46,21 +50,25 @@ def _logistic(model: Any, builder: Builder, columns: Columns) -> Head:
         link = Link.ONE_VS_REST
     else:
         link = Link.SOFTMAX
-    return _head(model, builder, columns, link, classes)
+    return _head(model, builder, table, link, classes)
 
 
-def _labels_only(model: Any, builder: Builder, columns: Columns) -> Head:
+def _labels_only(model: Any, builder: Builder, table: Table) -> Head:
     if len(model.classes_) < 2:
         raise NotCompilable(f"{type(model).__name__} saw one class")
+    if hasattr(model, "_label_binarizer") and model._label_binarizer.y_type_.startswith("multilabel"):
+        raise NotCompilable(f"{type(model).__name__} has several targets")
     classes, link = tuple(model.classes_.tolist()), Link.VOTE
     if getattr(model, "loss", None) == "log_loss":
         link = Link.LOGISTIC if len(classes) == 2 else Link.ONE_VS_REST
-    return _head(model, builder, columns, link, classes)
+    return _head(model, builder, table, link, classes)
 
 
-HEADS: dict[str, Callable[[Any, Builder, Columns], Head]] = {
+HEADS: dict[str, Callable[[Any, Builder, Table], Head]] = {
     **dict.fromkeys(_REGRESSORS, _regressor),
-    **dict.fromkeys(["PoissonRegressor", "GammaRegressor"], _log_link),
+    **dict.fromkeys(["PoissonRegressor", "GammaRegressor", "TweedieRegressor"], _generalized),
     **dict.fromkeys(["LogisticRegression", "LogisticRegressionCV"], _logistic),
-    **dict.fromkeys(["RidgeClassifier", "LinearSVC", "SGDClassifier", "Perceptron"], _labels_only),
+    **dict.fromkeys(
+        ["RidgeClassifier", "RidgeClassifierCV", "LinearSVC", "SGDClassifier", "Perceptron"], _labels_only
+    ),
 }

@@ -1,87 +1,94 @@
-"""scikit-learn's scalers and imputer as steps."""
+"""Any scikit-learn transformer as steps, and the transformers that hold others."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-from sklearn.preprocessing import StandardScaler
-
-from mlflow_spark_groups.compiled.program import Builder, Columns, NotCompilable, Op, Require, Rounding
+from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Rounding
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.sklearn import encoders, imputer, scalers
+from mlflow_spark_groups.frameworks.sklearn.tables import Form, check_fit, form_of, operands, output
 
 
-@cache
-def _standard_rounding() -> Rounding:
-    """Newer releases round the mean to float32 before they subtract it from float32 input."""
-    scaler = StandardScaler(with_std=False).fit([[1 + 2.0**-30]])
-    return (
-        Rounding.RESULT if np.asarray(scaler.transform(np.ones((1, 1), np.float32))).item() else Rounding.BOTH
-    )
-
-
-def _standard(scaler: Any, builder: Builder, columns: Columns) -> Columns:
-    if scaler.with_mean:
-        columns = builder.add(Op.SUBTRACT, columns, scaler.mean_, _standard_rounding())
-    return (
-        builder.add(Op.DIVIDE, columns, scaler.scale_, _standard_rounding()) if scaler.with_std else columns
-    )
-
-
-def _robust(scaler: Any, builder: Builder, columns: Columns) -> Columns:
-    if scaler.with_centering:
-        columns = builder.add(Op.SUBTRACT, columns, scaler.center_, Rounding.RESULT)
-    return builder.add(Op.DIVIDE, columns, scaler.scale_, Rounding.RESULT) if scaler.with_scaling else columns
-
-
-def _clip(builder: Builder, columns: Columns, low: float, high: float) -> Columns:
-    return builder.add(Op.AT_MOST, builder.add(Op.AT_LEAST, columns, low, Rounding.BOTH), high, Rounding.BOTH)
-
-
-def _min_max(scaler: Any, builder: Builder, columns: Columns) -> Columns:
-    columns = builder.add(Op.MULTIPLY, columns, scaler.scale_, Rounding.RESULT)
-    columns = builder.add(Op.ADD, columns, scaler.min_, Rounding.RESULT)
-    return _clip(builder, columns, *scaler.feature_range) if scaler.clip else columns
-
-
-def _max_abs(scaler: Any, builder: Builder, columns: Columns) -> Columns:
-    columns = builder.add(Op.DIVIDE, columns, scaler.scale_, Rounding.RESULT)
-    return _clip(builder, columns, -1, 1) if getattr(scaler, "clip", False) else columns
-
-
-def _imputer(imputer: Any, builder: Builder, columns: Columns) -> Columns:
-    marker, fills = imputer.missing_values, imputer.statistics_
-    if not (isinstance(marker, float) and np.isnan(marker)):
-        raise NotCompilable(f"SimpleImputer has missing_values={marker!r}")
-    if any(isinstance(fill, str) for fill in fills):
-        raise NotCompilable("SimpleImputer fills in text")
-    fills = np.asarray(fills, np.float64)
-    kept = np.flatnonzero(~np.isnan(fills) | imputer.keep_empty_features)
-    fills = fills[kept].astype(getattr(imputer, "_fill_dtype", np.float64))
-    filled = builder.add(Op.FILL, [columns[i] for i in kept], fills, Rounding.RESULT)
-    if imputer.add_indicator:
-        return filled + builder.add(Op.IS_MISSING, [columns[i] for i in imputer.indicator_.features_])
-    return filled
-
-
-_NUMERIC: dict[str, Callable[[Any, Builder, Columns], Columns]] = {
-    "StandardScaler": _standard,
-    "RobustScaler": _robust,
-    "MinMaxScaler": _min_max,
-    "MaxAbsScaler": _max_abs,
-    "SimpleImputer": _imputer,
-}
+def compile_transformers(steps: Iterable[tuple[str, Any]], builder: Builder, table: Table) -> Table:
+    """Run a pipeline's named steps, one after the other."""
+    for _, step in steps:
+        table = compile_transformer(step, builder, table)
+    return table
 
 
 def compile_transformer(step: Any, builder: Builder, table: Table) -> Table:
-    if step is None or step == "passthrough":
+    if step is None or isinstance(step, str):  # "passthrough"
         return table
     kind = type(step)
-    if not kind.__module__.startswith("sklearn.") or kind.__name__ not in _NUMERIC:
+    if not kind.__module__.startswith("sklearn.") or kind.__name__ not in STEPS:
         raise NotCompilable(f"{kind.__name__} has no compiled form")
-    if step.n_features_in_ != len(table.columns):
-        raise NotCompilable(f"{kind.__name__} was fitted on another number of features")
-    builder.require(table.columns, Require.NOT_INFINITE)
-    return Table(_NUMERIC[kind.__name__](step, builder, table.columns), None)
+    if kind.__name__ not in ("Pipeline", "FunctionTransformer"):  # these need not know their inputs
+        check_fit(step, table)
+    return STEPS[kind.__name__](step, builder, table)
+
+
+def _pipeline(pipeline: Any, builder: Builder, table: Table) -> Table:
+    return compile_transformers(pipeline.steps, builder, table)
+
+
+def _identity(step: Any, builder: Builder, table: Table) -> Table:
+    """What "passthrough" becomes in a fitted ColumnTransformer."""
+    if step.func is not None or step.validate:
+        raise NotCompilable("FunctionTransformer runs a Python function")
+    return table
+
+
+def _select(joiner: Any, table: Table, positions: list[int]) -> Table:
+    columns = tuple(table.columns[i] for i in positions)
+    if table.names is not None and hasattr(joiner, "feature_names_in_"):
+        return Table(columns, tuple(table.names[i] for i in positions))
+    # Columns taken from an array have the dtype of the whole.
+    return output(columns, form_of(table) & ~(Form.DOUBLES | Form.FLOATS) | Form.MIXED)
+
+
+def _weigh(joiner: Any, builder: Builder, part: Table, weight: Any) -> Table:
+    form = form_of(part)
+    if type(weight) is not float and not (type(weight) is int and Form.FLOATS in form):
+        raise NotCompilable(f"ColumnTransformer has the weight {weight!r}, which is not a Python float")
+    if Form.FLOATS not in form:  # a frame, in which each column keeps a dtype of its own
+        part = output(part.columns, form | Form.MIXED)
+    columns = builder.add(Op.MULTIPLY, operands(joiner, builder, part), weight, Rounding.BOTH)
+    return output(columns, form | Form.FLOATS | (Form.STORED_ZEROS if Form.SPARSE in form else Form.PLAIN))
+
+
+def _edits_input(step: Any) -> bool:
+    inner = [member for _, member in getattr(step, "steps", ())]
+    return getattr(step, "copy", True) is False or any(map(_edits_input, inner))
+
+
+def _columns(joiner: Any, builder: Builder, table: Table) -> Table:
+    columns: list[int] = []
+    form, weights = Form.MIXED, joiner.transformer_weights or {}
+    parts = [
+        (name, step, positions)
+        for name, step, _ in joiner.transformers_
+        if step != "drop" and len(positions := joiner._transformer_to_input_indices[name])
+    ]
+    read = [position for _, _, positions in parts for position in positions]
+    if len(set(read)) < len(read) and any(_edits_input(step) for _, step, _ in parts):
+        raise NotCompilable("ColumnTransformer gives one column to several steps, and one has copy=False")
+    for name, step, positions in parts:
+        part = compile_transformer(step, builder, _select(joiner, table, positions))
+        if weights.get(name) is not None:
+            part = _weigh(joiner, builder, part, weights[name])
+        columns += part.columns
+        form |= form_of(part) if part.columns else form_of(part) & Form.SINGLES
+    form = form | Form.SPARSE if joiner.sparse_output_ else form & ~(Form.SPARSE | Form.STORED_ZEROS)
+    return output(tuple(columns), form)
+
+
+STEPS: dict[str, Callable[[Any, Builder, Table], Table]] = {
+    **scalers.STEPS,
+    **imputer.STEPS,
+    **encoders.STEPS,
+    "Pipeline": _pipeline,
+    "FunctionTransformer": _identity,
+    "ColumnTransformer": _columns,
+}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import get_tags
 
+from mlflow_spark_groups.compiled.layout import Flat, unflatten
 from mlflow_spark_groups.compiled.program import (
     Builder,
     Columns,
@@ -19,6 +20,8 @@ from mlflow_spark_groups.compiled.program import (
     Require,
     Trees,
 )
+from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of, numbers
 
 
 def join_trees(estimators: Sequence[Any]) -> Trees:
@@ -37,6 +40,12 @@ def join_trees(estimators: Sequence[Any]) -> Trees:
     )
 
 
+def trees_of(flat: Flat) -> Trees:
+    trees = unflatten(flat).head.terms
+    assert isinstance(trees, Trees)
+    return trees
+
+
 def as_float32(builder: Builder, columns: Columns, takes_nan: bool) -> Columns:
     """Trees compare in float32, and refuse what overflows it."""
     rounded = builder.add(Op.TO_FLOAT32, columns)
@@ -45,19 +54,22 @@ def as_float32(builder: Builder, columns: Columns, takes_nan: bool) -> Columns:
 
 
 @cache
-def _takes_nan(kind: type, criterion: str, splitter: str) -> bool:
+def _takes_nan(kind: type, criterion: str | None, splitter: str) -> bool:
     return bool(get_tags(kind(criterion=criterion, splitter=splitter)).input_tags.allow_nan)
 
 
-def _forest(model: Any, builder: Builder, columns: Columns) -> Head:
+def _forest(model: Any, builder: Builder, table: Table) -> Head:
     members = getattr(model, "estimators_", [model])
     first, is_classifier = members[0], hasattr(model, "classes_")
     if is_classifier and model.n_outputs_ > 1:
         raise NotCompilable(f"{type(model).__name__} has several targets")
-    takes_nan = _takes_nan(type(first), first.criterion, first.splitter) and first.monotonic_cst is None
+    criterion = first.criterion if isinstance(first.criterion, str) else None
+    kind: type = type(first)
+    takes_nan = first.monotonic_cst is None and _takes_nan(kind, criterion, first.splitter)
+    takes_nan &= Form.SPARSE not in form_of(table)
     trees = join_trees(members)
     return Head(
-        as_float32(builder, columns, takes_nan),
+        as_float32(builder, numbers(model, table), takes_nan),
         np.zeros(trees.values.shape[1]),
         trees,
         Link.SHARES if is_classifier else Link.IDENTITY,
@@ -66,7 +78,7 @@ def _forest(model: Any, builder: Builder, columns: Columns) -> Head:
     )
 
 
-HEADS: dict[str, Callable[[Any, Builder, Columns], Head]] = {
+HEADS: dict[str, Callable[[Any, Builder, Table], Head]] = {
     family + task: _forest
     for family in ("DecisionTree", "ExtraTree", "RandomForest", "ExtraTrees")
     for task in ("Regressor", "Classifier")

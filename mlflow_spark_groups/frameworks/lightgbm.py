@@ -1,0 +1,186 @@
+"""LightGBM: its scikit-learn estimators and its Booster as programs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlflow_spark_groups.compiled.layout import positions
+from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
+from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.sklearn.boosters import Boosting, read_categories
+from mlflow_spark_groups.frameworks.sklearn.boosting import set_bits
+from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of
+
+CLASSES = ("LGBMRegressor", "LGBMClassifier", "LGBMRanker", "Booster")
+# What predict gives for an objective, unless the model is an LGBMClassifier.
+LINKS = {
+    **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile", "mape"], Link.IDENTITY),
+    **dict.fromkeys(["lambdarank", "rank_xendcg"], Link.IDENTITY),
+    **dict.fromkeys(["poisson", "gamma", "tweedie"], Link.EXP),
+    **dict.fromkeys(["binary", "cross_entropy", "multiclassova"], Link.SIGMOID),
+    "multiclass": Link.NORMALISED_EXP,
+}
+_CLASSIFIER_LINKS = {"binary": Link.LOGISTIC, "cross_entropy": Link.LOGISTIC, "multiclass": Link.SOFTMAX}
+_ZERO = float(np.float32(1e-35))  # LightGBM reads anything within this of zero as zero
+# Bits of a split's decision_type.
+_CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
+
+
+def _booster(model: Any) -> Any:
+    return getattr(model, "_Booster", model)
+
+
+def _lines(text: str, field: str) -> list[str]:
+    return re.findall(f"\n{field}=(.*)", text)
+
+
+def _values(text: str, field: str, dtype: type) -> np.ndarray:
+    """One field of all the trees, end to end."""
+    return np.fromstring(" ".join(_lines(text, field)).strip(), dtype, sep=" ")
+
+
+def _printed(values: list[float]) -> bytes:
+    return (b"%.17g " * len(values) % tuple(values))[:-1]
+
+
+def _category_sets(text: str, chosen: np.ndarray, owners: np.ndarray) -> list[np.ndarray]:
+    """The set of each categorical split, given its number in its tree and the tree's."""
+    bounds, words = (
+        [np.array(line.split(), np.int64) for line in _lines(text, field)]
+        for field in ("cat_boundaries", "cat_threshold")
+    )
+    ranks = np.unique(owners, return_inverse=True)[1]  # only trees that have such splits have these lines
+    return [
+        set_bits(words[tree][bounds[tree][i] : bounds[tree][i + 1]])
+        for tree, i in zip(ranks, chosen.astype(np.int64), strict=True)
+    ]
+
+
+def _trees(text: str, scores: int) -> Trees:
+    """Read LightGBM's text format. A tree's splits come first, then its leaves."""
+    n_splits, decision = _values(text, "num_leaves", np.int64) - 1, _values(text, "decision_type", np.int64)
+    if not len(n_splits):
+        raise NotCompilable("the LightGBM model has no trees")
+    if "\nis_linear=1" in text:
+        raise NotCompilable("the LightGBM model has linear_tree=True")
+    if (decision & _ZERO_IS_MISSING).any():
+        raise NotCompilable("the LightGBM model has zero_as_missing=True")
+    sizes, owners = 2 * n_splits + 1, np.repeat(np.arange(len(n_splits)), n_splits)
+    is_split = positions(sizes) < np.repeat(n_splits, sizes)
+
+    def per_node(of_splits: np.ndarray) -> np.ndarray:
+        spread = np.full(len(is_split), -1).astype(of_splits.dtype)
+        spread[is_split] = of_splits
+        return spread
+
+    def children(field: str) -> np.ndarray:
+        child = _values(text, field, np.int64)
+        return per_node(np.where(child < 0, n_splits[owners] + ~child, child))
+
+    threshold, by_category = _values(text, "threshold", np.float64), decision & _CATEGORICAL > 0
+    sets = _category_sets(text, threshold[by_category], owners[by_category])
+    missing_left = np.where(decision & _NAN_IS_MISSING, decision & _DEFAULT_LEFT > 0, threshold >= 0)
+    near_zero = np.where(threshold < 0, np.nextafter(-_ZERO, -1), _ZERO)
+    values = np.zeros((len(is_split), 1))
+    values[~is_split, 0] = _values(text, "leaf_value", np.float64)
+    return Trees(
+        sizes,
+        outputs=np.arange(len(sizes)) % scores,
+        feature=per_node(_values(text, "split_feature", np.int64)),
+        threshold=per_node(np.where(np.abs(threshold) <= _ZERO, near_zero, threshold)),
+        left=children("left_child"),
+        right=children("right_child"),
+        missing_left=per_node(missing_left & ~by_category),
+        values=values,
+        categories=dict(zip(np.flatnonzero(is_split)[by_category].tolist(), sets, strict=True)),
+    )
+
+
+def _could_be_codes(extent: str, count: int) -> bool:
+    """Whether a feature that LightGBM describes as ``[low:high]``, ``a:b:c`` or ``none`` might hold codes."""
+    values = [] if extent == "none" else map(float, extent.strip("[]").split(":"))
+    return all(value.is_integer() and -1 <= value < count for value in values)
+
+
+def _categories(booster: Any, text: str) -> dict[int, Sequence[Any]]:
+    """LightGBM records the categories of pandas columns, but not whose they are.
+
+    By default they are those of its categorical features. Text in a wrong place is refused by the kernel;
+    numbers would not be, so they count only if no other feature could be the one.
+    """
+    lists = booster.pandas_categorical
+    listed = re.search(r"\n\[categorical_feature: ([\d,]+)\]", text)
+    features = sorted(map(int, listed[1].split(","))) if listed else []
+    longest = max((len(own) for own in lists if not all(isinstance(v, str) for v in own)), default=0)
+    others = [info for i, info in enumerate(_lines(text, "feature_infos")[0].split()) if i not in features]
+    if len(features) != len(lists) or (longest and any(_could_be_codes(info, longest) for info in others)):
+        raise NotCompilable("the LightGBM model does not record which of its columns were pandas categories")
+    return dict(zip(features, lists, strict=True))
+
+
+class LightGBM(Boosting):
+    kind = "lightgbm"
+
+    def spelling(self, name: str) -> str:
+        return name.replace(" ", "_")
+
+    def features(self, model: Any) -> list[str] | None:
+        booster = _booster(model)
+        names = booster.feature_name() if hasattr(booster, "feature_name") else []
+        return None if names == [f"Column_{i}" for i in range(len(names))] else names
+
+    def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
+        booster = _booster(model)
+        return _categories(booster, booster.model_to_string(1)) if booster.pandas_categorical else {}
+
+    def echoes(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
+        features, thresholds, values = (
+            a.ravel().tolist() for a in (trees.feature, trees.threshold, trees.values)
+        )
+        for size, end in zip(trees.sizes.tolist(), np.cumsum(trees.sizes).tolist(), strict=True):
+            splits, leaves = slice(end - size, end - size + size // 2), slice(end - size + size // 2, end)
+            yield b"\nsplit_feature=", _printed(features[splits])
+            yield b"\nthreshold=", _printed(thresholds[splits])
+            yield b"\nleaf_value=", _printed(values[leaves])
+
+    def compile(self, model: Any, builder: Builder, table: Table) -> Head:
+        name, booster = type(model).__name__, _booster(model)
+        if name not in CLASSES or not type(model).__module__.startswith("lightgbm.") or booster is None:
+            return super().compile(model, builder, table)
+        if any(key.startswith("pred") for key in getattr(model, "_other_params", ())):
+            raise NotCompilable(f"{name} has parameters that change its predictions, such as pred_early_stop")
+        columns = self.columns(model, table, booster.num_feature())
+        text = booster.model_to_string()  # up to the best iteration, as predict does
+        header, body = text[: text.index("\n\n")], text[: text.index("\nend of trees")]
+        objective, *options = (_lines(header, "objective") or ["custom"])[0].split()
+        classes = tuple(model.classes_.tolist()) if name == "LGBMClassifier" else ()
+        link = (_CLASSIFIER_LINKS if classes else LINKS).get(objective)
+        if link is None or "sqrt" in options:
+            raise NotCompilable(f"{name} has the objective {' '.join([objective, *options])!r}")
+        scores = booster.num_model_per_iteration()
+        if classes and len(classes) != (2 if link == Link.LOGISTIC else scores):
+            raise NotCompilable(f"{name} saw {len(classes)} of the classes that its objective expects")
+        trees = _trees(body, scores)
+        if booster.pandas_categorical is None and Form.FLOATS not in form_of(table) and table.names is None:
+            # It rounds an array of integers to float32. From 2^24 up that matters, and this overflows.
+            builder.require(builder.add(Op.MULTIPLY, columns, 2.0**1000), Require.NOT_INFINITE)
+        known = _categories(booster, text) if booster.pandas_categorical else {}
+        slope = next((float(option[8:]) for option in options if option.startswith("sigmoid:")), 1.0)
+        if objective in ("binary", "multiclassova") and slope != float(booster.params.get("sigmoid", slope)):
+            raise NotCompilable(f"{name} has a sigmoid with more digits than LightGBM saves")
+        return Head(
+            tuple(read_categories(builder, columns, trees, known, unknown=np.nan)),
+            np.zeros(scores),
+            trees,
+            link,
+            classes,
+            divisor=(len(trees.sizes) // scores if "\naverage_output" in header else 1) / slope,
+            slack=1e-14 if classes else 0.0,  # it compares probabilities, which tie sooner than scores
+        )
+
+
+FRAMEWORK = LightGBM()

@@ -1,0 +1,124 @@
+"""What LightGBM and XGBoost, which both follow scikit-learn's interface, have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_spark_groups.compiled.layout import Flat
+from mlflow_spark_groups.compiled.program import REFUSE, Builder, NotCompilable, Op, Trees
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.frameworks.base import Framework, Table
+from mlflow_spark_groups.frameworks.sklearn.encoders import look_up
+from mlflow_spark_groups.frameworks.sklearn.tables import numbers
+from mlflow_spark_groups.frameworks.sklearn.trees import trees_of
+
+_LARGEST_CODE = 4096
+
+
+class Boosting(Framework):
+    """A library with a ``Booster``, scikit-learn estimators around it, and pandas categories as codes."""
+
+    def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
+        """The values of each feature that was a pandas category in training, in the order of their codes."""
+        raise NotImplementedError
+
+    def echoes(self, trees: Trees) -> Iterable[tuple[bytes, bytes]]:
+        """Labels in the library's saved model, in their order, each with a guess at the bytes after it.
+
+        Stored packs depend on the guesses, so they can change only with the version of the format.
+        """
+        raise NotImplementedError
+
+    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
+        return self._toggle_echoes(pickling.dumps(model, seen), flat)
+
+    def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
+        return pickling.loads(self._toggle_echoes(data, flat))
+
+    def _toggle_echoes(self, stream: bytes, flat: Flat | None) -> bytes:
+        """XOR a pickle with what the program says of it: once gives zeros, and twice gives it back.
+
+        A wrong guess costs only room.
+        """
+        if flat is None:
+            return stream
+        mask, at = bytearray(len(stream)), 0
+        for label, guess in self.echoes(trees_of(flat)):
+            found = stream.find(label, at)
+            at = found + len(label) + len(guess)
+            if found < 0 or at > len(stream):
+                break
+            mask[at - len(guess) : at] = guess
+        return (np.frombuffer(stream, np.uint8) ^ np.frombuffer(mask, np.uint8)).tobytes()
+
+    def own_method(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
+        return getattr(model, method)(rows)
+
+    def columns(self, model: Any, table: Table, fitted: int) -> list[int]:
+        """The columns that the model reads, if it was fitted on these."""
+        name, names = type(model).__name__, self.features(model)
+        if fitted != len(table.columns):
+            raise NotCompilable(f"{name} was fitted on another number of features")
+        if table.names is not None and names is not None and names != list(map(self.spelling, table.names)):
+            raise NotCompilable(f"{name} names its columns otherwise")
+        return list(numbers(model, table))
+
+    def predict(self, model: Any, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
+        """Whether a column is a pandas category is lost in Spark and JSON, so the model decides."""
+        if not hasattr(model, method):
+            raise InputError(f"{type(model).__name__} has no {method}. Use method='predict'.")
+        names, spelled = self.features(model), [self.spelling(str(name)) for name in rows.columns]
+        if names is not None and names != spelled and set(names) <= set(spelled):
+            rows = rows.iloc[:, list(map(spelled.index, names))]
+        if not type(model).__module__.startswith(f"{self.kind}."):  # a subclass may prepare the rows itself
+            return self.own_method(model, rows, method)
+        try:
+            known = self.categories(model)
+        except NotCompilable:  # the model does not say, so the caller's dtypes stand
+            return self.own_method(model, rows, method)
+        rows = rows.copy(deep=False)
+        for i, dtype in enumerate(rows.dtypes):
+            if i in known:
+                rows.isetitem(i, _as_category(rows.iloc[:, i], known[i]))
+            elif isinstance(dtype, pd.CategoricalDtype | np.dtypes.ObjectDType):
+                rows.isetitem(i, rows.iloc[:, i].astype(object).to_numpy(np.float64, na_value=np.nan))
+        if names is None and not known:
+            return self.own_method(model, rows.to_numpy(np.float64, na_value=np.nan), method)
+        return self.own_method(model, rows, method)
+
+
+def _as_category(column: pd.Series, known: Sequence[Any]) -> pd.Categorical:
+    """Values that training did not see stay, for the library to treat as it does."""
+    values, seen = column.astype(object), set(known)
+    unseen = [value for value in values.dropna().unique() if value not in seen]
+    return pd.Categorical(values, categories=pd.Index(known).append(pd.Index(unseen)) if unseen else known)
+
+
+def read_categories(
+    builder: Builder, columns: list[int], trees: Trees, known: Mapping[int, Sequence[Any]], unknown: float
+) -> list[int]:
+    """Replace each categorical column by its codes."""
+    columns = columns.copy()
+    for i, values in known.items():
+        columns[i] = look_up(builder, columns[i], list(values), list(range(len(values))), unknown, np.nan)
+    for i, largest in _largest_codes(trees, known).items():
+        if largest > _LARGEST_CODE:
+            raise NotCompilable(f"a categorical feature has codes above {_LARGEST_CODE}")
+        # The values are the codes. All beyond the sets go one way; the library itself rounds fractions.
+        inside = builder.add(Op.AT_MOST, builder.add(Op.AT_LEAST, [columns[i]], -1), largest + 1)
+        codes = range(-1, largest + 2)
+        columns[i] = builder.lookup(inside[0], codes, codes, missing=np.nan, unknown=REFUSE)
+    return columns
+
+
+def _largest_codes(trees: Trees, skipped: Iterable[int]) -> dict[int, int]:
+    largest: dict[int, int] = {}
+    for node, members in trees.categories.items():
+        if (feature := int(trees.feature[node])) not in skipped:
+            largest[feature] = max(largest.get(feature, 0), int(members.max(initial=0)))
+    return largest

@@ -1,0 +1,246 @@
+"""XGBoost: its scikit-learn estimators and its Booster as programs."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_spark_groups.compiled.layout import positions
+from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
+from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.sklearn.boosters import Boosting, read_categories
+from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of
+from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
+
+CLASSES = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier", "XGBRanker", "Booster")
+# What predict gives for an objective, unless the model is a classifier.
+LINKS = {
+    **dict.fromkeys(["reg:squarederror", "reg:squaredlogerror", "reg:pseudohubererror"], Link.IDENTITY),
+    **dict.fromkeys(["reg:absoluteerror", "reg:quantileerror"], Link.IDENTITY),
+    **dict.fromkeys(["rank:pairwise", "rank:ndcg", "rank:map"], Link.IDENTITY),
+    **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], Link.EXP),
+    **dict.fromkeys(["binary:logistic", "reg:logistic"], Link.SIGMOID),
+    "multi:softprob": Link.NORMALISED_EXP,
+}
+_CLASSIFIER_LINKS = {
+    "binary:logistic": Link.LOGISTIC,
+    "multi:softprob": Link.SOFTMAX,
+    "multi:softmax": Link.SOFTMAX,
+}
+_DELETED = 2**31 - 1  # the feature of a node that pruning has removed
+# UBJSON's markers for numbers.
+_NUMBERS = {ord(mark): struct.Struct(f">{code}") for mark, code in zip("iUIlLdD", "bBhiqfd", strict=True)}
+_DTYPES = {mark: np.dtype(number.format) for mark, number in _NUMBERS.items()}
+_CONSTANTS = {ord("T"): True, ord("F"): False, ord("Z"): None}
+_LENGTH = struct.Struct(">xq")  # XGBoost writes every length as an int64
+_OBJECT, _OBJECT_END, _ARRAY, _TYPED, _TEXT = b"{}[$S"
+
+
+def _parse(data: bytes, at: int = 0) -> tuple[Any, int]:
+    """One value of XGBoost's UBJSON, and where it ends. Its JSON takes several times as long."""
+    mark, at = data[at], at + 1
+    if mark == _ARRAY and data[at] == _TYPED:
+        array = np.frombuffer(data, _DTYPES[data[at + 1]], _LENGTH.unpack_from(data, at + 3)[0], at + 12)
+        return array, at + 12 + array.nbytes
+    if mark == _TEXT:
+        end = at + 9 + _LENGTH.unpack_from(data, at)[0]
+        return data[at + 9 : end].decode(), end
+    if mark == _OBJECT:
+        members = {}
+        while data[at] != _OBJECT_END:
+            end = at + 9 + _LENGTH.unpack_from(data, at)[0]
+            name = data[at + 9 : end].decode()
+            members[name], at = _parse(data, end)
+        return members, at + 1
+    if mark == _ARRAY:
+        items, count, at = [], _LENGTH.unpack_from(data, at + 1)[0], at + 10
+        for _ in range(count):
+            item, at = _parse(data, at)
+            items.append(item)
+        return items, at
+    if mark in _CONSTANTS:
+        return _CONSTANTS[mark], at
+    return _NUMBERS[mark].unpack_from(data, at)[0], at + _NUMBERS[mark].size
+
+
+def _booster(model: Any) -> Any:
+    """The model's Booster; None if it is not fitted."""
+    return getattr(model, "_Booster", None) if hasattr(model, "get_booster") else model
+
+
+def _learner(booster: Any) -> dict[str, Any]:
+    return _parse(bytes(booster.save_raw("ubj")))[0]["learner"]
+
+
+def _trees(saved: list[dict[str, Any]], outputs: Sequence[int]) -> Trees:
+    if not saved:
+        raise NotCompilable("the XGBoost model has no trees")
+    if int(saved[0]["tree_param"]["size_leaf_vector"]) > 1:
+        raise NotCompilable("the XGBoost model has multi_strategy='multi_output_tree'")
+    feature, left, right, missing_left, condition = (
+        np.concatenate([tree[field] for tree in saved])
+        for field in ("split_indices", "left_children", "right_children", "default_left", "split_conditions")
+    )
+    sizes = np.array([len(tree["left_children"]) for tree in saved])
+    roots, own, is_leaf = np.cumsum(sizes) - sizes, positions(sizes), left < 0
+    if (~is_leaf & (np.minimum(left, right) <= own)).any():
+        raise NotCompilable("the XGBoost model has trees that were rebuilt after pruning")
+    kept = feature != _DELETED
+    place, root = np.cumsum(kept) - 1, np.repeat(roots, sizes)
+    left, right = place[root + left] - place[root], place[root + right] - place[root]
+    sets = {
+        start + node: tree["categories"][first : first + count].astype(np.int64)
+        for start, tree in zip(roots.tolist(), saved, strict=True)
+        if len(tree["categories_nodes"])
+        for node, first, count in zip(
+            *(tree[f"categories_{part}"].tolist() for part in ("nodes", "segments", "sizes")), strict=True
+        )
+        if not is_leaf[start + node]
+    }
+    swapped = list(sets)  # XGBoost sends a set's members right
+    left[swapped], right[swapped], missing_left[swapped] = (
+        right[swapped],
+        left[swapped],
+        1 - missing_left[swapped],
+    )
+    condition = condition.astype(np.float32)
+    return Trees(
+        np.add.reduceat(kept, roots),
+        outputs=np.asarray(outputs),
+        feature=np.where(is_leaf, -1, feature)[kept],
+        threshold=np.nextafter(condition, np.float32(-np.inf))[kept],  # its test is x < condition
+        left=left[kept],
+        right=right[kept],
+        missing_left=missing_left[kept],
+        values=condition[kept, None],
+        categories={int(place[node]): members for node, members in sets.items()},
+    )
+
+
+def _categories(learner: dict[str, Any]) -> dict[int, Sequence[Any]]:
+    known: dict[int, Sequence[Any]] = {}
+    recorded = learner["gradient_booster"].get("model", {}).get("cats", {}).get("enc", [])
+    if "c" in learner["feature_types"] and learner["feature_names"] and not recorded:
+        raise NotCompilable("the XGBoost model does not record its categories, as releases before 3.1 do not")
+    for i, saved in enumerate(recorded):
+        if "offsets" not in saved:
+            known[i] = saved["values"].astype(saved["values"].dtype.newbyteorder("="))
+        elif len(saved["offsets"]):
+            letters = saved["values"].tobytes()
+            if not letters.isascii():
+                raise NotCompilable("XGBoost does not record categories faithfully unless they are ASCII")
+            known[i] = [letters[start:end].decode() for start, end in pairwise(saved["offsets"])]
+        elif learner["feature_types"][i] == "c":
+            raise NotCompilable("the XGBoost model has a categorical feature without categories")
+    return known
+
+
+def _base(learner: dict[str, Any], link: Link) -> np.ndarray:
+    """The first guess, which XGBoost saves as a prediction, as scores."""
+    settings = learner["learner_model_param"]
+    guess = np.array(settings["base_score"].strip("[]").split(","), np.float32)
+    with np.errstate(divide="ignore"):
+        if link in (Link.LOGISTIC, Link.SIGMOID):
+            if not 1e-6 < guess.min() <= guess.max() < 1 - 1e-6:  # some releases clip it, and some do not
+                raise NotCompilable("the XGBoost model saw almost nothing but one class")
+            guess = -np.log(1 / guess - 1, dtype=np.float64)
+        elif link == Link.EXP:
+            guess = np.log(guess, dtype=np.float64)
+    scores = max(int(settings["num_class"]), int(settings.get("num_target", 1)))
+    return np.broadcast_to(guess.astype(np.float32), scores)
+
+
+class XGBoost(Boosting):
+    kind = "xgboost"
+
+    def features(self, model: Any) -> list[str] | None:
+        names = getattr(_booster(model), "feature_names", None)
+        return None if names is None else list(names)
+
+    def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
+        booster = _booster(model)
+        return _categories(_learner(booster)) if "c" in (booster.feature_types or ()) else {}
+
+    def own_method(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
+        from xgboost import DMatrix
+
+        return getattr(model, method)(
+            DMatrix(rows, enable_categorical=True) if _booster(model) is model else rows
+        )
+
+    def echoes(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
+        is_leaf, own, values = (
+            trees.feature < 0,
+            positions(trees.sizes),
+            trees.values[:, 0].astype(np.float32),
+        )
+        conditions = np.nextafter(trees.threshold.astype(np.float32), np.float32(np.inf))
+        parents, splits = np.zeros(len(own), np.int64), np.flatnonzero(~is_leaf)
+        for children in (trees.left, trees.right):
+            parents[splits - own[splits] + children[splits]] = own[splits]
+        fields = {
+            b"base_weights[$d#L": values.astype(">f4"),
+            b"default_left[$U#L": trees.missing_left.astype("u1"),
+            b"left_children[$l#L": trees.left.astype(">i4"),
+            b"parents[$l#L": parents.astype(">i4"),
+            b"right_children[$l#L": trees.right.astype(">i4"),
+            b"split_conditions[$d#L": np.where(is_leaf, values, conditions).astype(">f4"),
+            b"split_indices[$l#L": np.maximum(trees.feature, 0).astype(">i4"),
+        }
+        for size, end in zip(trees.sizes.tolist(), np.cumsum(trees.sizes).tolist(), strict=True):
+            count = size.to_bytes(8)
+            for label, array in fields.items():
+                yield label, count + array[end - size : end].tobytes()
+
+    def compile(self, model: Any, builder: Builder, table: Table) -> Head:
+        name, booster, form = type(model).__name__, _booster(model), form_of(table)
+        if name not in CLASSES or not type(model).__module__.startswith("xgboost.") or booster is None:
+            return super().compile(model, builder, table)
+        if Form.STORED_ZEROS in form:
+            raise NotCompilable(f"{name} follows a step that scales a sparse matrix")
+        columns, learner = self.columns(model, table, booster.num_features()), _learner(booster)
+        objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
+        if kind != "gbtree":
+            raise NotCompilable(f"{name} has booster={kind!r}")
+        classes = tuple(range(model.n_classes_)) if name.endswith("Classifier") else ()
+        link = (_CLASSIFIER_LINKS if classes else LINKS).get(objective)
+        if link is None:
+            raise NotCompilable(f"{name} has the objective {objective!r}")
+        base, saved = _base(learner, link), learner["gradient_booster"]["model"]
+        if classes and (len(classes), len(base)) != ((2, 1) if link == Link.LOGISTIC else (len(base),) * 2):
+            raise NotCompilable(f"{name} saw one class, or has several targets")
+        if len(classes) == 2 and link == Link.SOFTMAX:
+            raise NotCompilable(f"{name} has the objective {objective!r} and two classes")
+        # The estimators stop at the best iteration. A Booster does not.
+        best, count = learner["attributes"].get("best_iteration"), len(saved["trees"])
+        if best is not None and booster is not model:
+            count = saved["iteration_indptr"][int(best) + 1]
+        trees, known = _trees(saved["trees"][:count], saved["tree_info"][:count]), _categories(learner)
+        plain = [i for i in range(len(columns)) if i not in known]
+        values = tuple(columns[i] for i in plain)
+        if Form.SPARSE in form:  # what a sparse matrix leaves out is missing, not zero
+            values = builder.add(Op.AS_MISSING, values, 0)
+        values, marker = as_float32(builder, values, takes_nan=True), getattr(model, "missing", np.nan)
+        if marker is None or (known and marker == marker):
+            raise NotCompilable(f"{name} has missing={marker!r}")
+        if marker == marker:
+            values = builder.add(Op.AS_MISSING, values, np.float32(marker))
+        for i, column in zip(plain, values, strict=True):
+            columns[i] = column
+        return Head(
+            tuple(read_categories(builder, columns, trees, known, unknown=REFUSE)),
+            base,
+            trees,
+            link,
+            classes,
+            slack=1e-5 if classes else 0.0,  # it compares float32 probabilities, which tie sooner than scores
+            float32=True,
+        )
+
+
+FRAMEWORK = XGBoost()

@@ -1,0 +1,104 @@
+"""Banks of several programs, and of damaged ones."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from mlflow_spark_groups.compiled.bank import Bank
+from mlflow_spark_groups.compiled.inputs import REFUSED
+from mlflow_spark_groups.errors import DamagedPackError
+from mlflow_spark_groups.frameworks import entries
+from tests.compiled import oracle
+
+pytestmark = oracle.MARKS
+CLASSES = ["high", "low", "mid"]
+ROWS = oracle.mixed(0, rows=40, unseen=True)
+
+
+@cache
+def models():
+    """Classifiers that use every part of the format, and that saw different classes."""
+    train = oracle.mixed(1)
+    y = oracle.target(train, "text")
+    joiner = (OneHotEncoder(handle_unknown="ignore"), ["city", "size", "c"]), (StandardScaler(), ["a", "b"])
+    heads = [
+        (LogisticRegression(), y != ""),
+        (LogisticRegression(), y != "low"),
+        (RandomForestClassifier(2, max_depth=3, random_state=0), y != "high"),
+        (RandomForestClassifier(2, random_state=0), y == "mid"),
+        (KNeighborsClassifier(), y != ""),
+    ]
+    fitted = [
+        make_pipeline(make_column_transformer(*joiner), head).fit(train[own], y[own]) for head, own in heads
+    ]
+    boosted = HistGradientBoostingClassifier(
+        max_iter=2, max_leaf_nodes=5, categorical_features=["city", "size", "c"]
+    )
+    return [*fitted, boosted.fit(train, y)]
+
+
+def test_each_row_gets_its_own_program_and_classes():
+    table = entries.to_table([entries.encode(model, list(ROWS), set()) for model in models()])
+    bank, slots = Bank(table, ROWS.shape[1], CLASSES), np.array([5, 3, 4, 0, 2, 1])
+    order, starts = np.random.default_rng(0).permutation(len(ROWS)), np.array([0, 9, 12, 15, 25, 26, 40])
+    out, status = np.empty((len(ROWS), len(CLASSES))), np.zeros(len(ROWS), np.int8)
+    bank.score(oracle.inputs_of(ROWS), order, starts, slots, True, out, status)
+    for slot, rows in zip(slots, np.split(order, starts[1:-1]), strict=True):
+        model, expected = models()[slot], np.zeros((len(rows), len(CLASSES)))
+        assert (status[rows] == (0 if bank.compiled[slot] else REFUSED)).all()
+        if bank.compiled[slot]:
+            expected[:, np.searchsorted(CLASSES, model.classes_)] = model.predict_proba(ROWS.iloc[rows])
+            np.testing.assert_allclose(out[rows], expected, rtol=0, atol=1e-9)
+    assert bank.compiled.tolist() == [True, True, True, True, False, True]
+
+
+def test_more_rows_than_one_tile_holds():
+    oracle.Compiled(models()[-1], ROWS).check(oracle.mixed(2, rows=5000, holes=0.1), answered=0.99)
+
+
+def damage(flat, rng):
+    code, numbers = flat.code.copy(), flat.numbers.copy()
+    for _ in range(rng.integers(1, 3)):
+        at, how = rng.integers(len(code) if rng.random() < 0.8 else min(len(code), 24)), rng.integers(6)
+        if how < 2:
+            code[at] = np.int32(np.clip(int(code[at]) + rng.integers(-3, 4), -(2**31), 2**31 - 1))
+        elif how < 4:
+            code[at] = rng.choice([-1, 0, 1, 2, 11, 12, 1000, 2**30, 2**31 - 1, -(2**31)])
+        elif how == 4:
+            numbers[rng.integers(len(numbers), size=4)] = rng.choice(
+                [np.nan, np.inf, -1, 0, 0.5, 3, 1e9, 1e300]
+            )
+    cut = rng.integers(12)
+    return flat._replace(
+        code=code[: rng.integers(1, len(code))] if cut == 0 else code,
+        numbers=numbers[: rng.integers(len(numbers))] if cut == 1 else numbers,
+        words=flat.words[:-1] if cut == 2 else flat.words,
+    )
+
+
+@pytest.mark.parametrize("slot", [0, 1, 2, 3, 5])
+def test_a_damaged_program_is_refused_or_harmless(slot):
+    entry, rng = entries.encode(models()[slot], list(ROWS), set()), np.random.default_rng(slot)
+    inputs, outcomes = oracle.inputs_of(ROWS), set()
+    whole = (np.arange(len(ROWS)), np.array([0, len(ROWS)]), np.zeros(1, np.int64))
+    for _ in range(500):
+        try:
+            bank = Bank(
+                entries.to_table([entry._replace(flat=damage(entry.flat, rng))]), ROWS.shape[1], CLASSES
+            )
+        except DamagedPackError:
+            outcomes.add("refused")
+            continue
+        for proba in (False, True):
+            out, status = np.zeros((len(ROWS), len(CLASSES) if proba else 1)), np.zeros(len(ROWS), np.int8)
+            bank.score(inputs, *whole, proba, out, status)
+            assert proba or np.isin(out, range(len(CLASSES))).all()
+        outcomes.add("scored")
+    assert outcomes == {"refused", "scored"}
