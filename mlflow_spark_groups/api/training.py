@@ -20,7 +20,7 @@ from mlflow_spark_groups.pack.writer import Draft
 from mlflow_spark_groups.spark import reach
 from mlflow_spark_groups.spark.frames import is_spark
 from mlflow_spark_groups.storage.store import Store
-from mlflow_spark_groups.training import outcome, pandas, retraining, spark
+from mlflow_spark_groups.training import outcome, pandas, retraining, spark, sparkml
 from mlflow_spark_groups.training.job import Job, Options, Roles, plan
 
 Names = str | Sequence[str] | None
@@ -106,6 +106,8 @@ def train(
     fitting = Options(test_size, bool(refit), gate, max_rows, seed, bool(train_metrics))
     with local_code_by_value():
         job = plan(schema, loose, roles, estimator, fitting, calling, functions, max_failed, bool(fallback))
+    if job.fits_on_jvm:
+        job = sparkml.adapt(data, job)
     job = replace(job, progress=progress, user_code=drafts.user_code(options.code_paths, earlier))
     if earlier:
         retraining.check_base(job, earlier)

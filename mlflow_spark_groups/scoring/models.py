@@ -55,7 +55,8 @@ def _decode(pack: Pack, entry: entries.Entry) -> Any:
             "This pack was made with scoring_only=True, so it holds no model objects. Use predict."
         )
     try:
-        _provide_code(pack)
+        if frameworks.named(entry.kind).pickled:
+            _provide_code(pack)
         return entries.decode(entry)
     except GroupsError:
         raise
@@ -93,6 +94,6 @@ def predictor(pack: Pack, number: int) -> Predictor:
 
 def has_own_method(pack: Pack, number: int) -> bool:
     """Whether a compiled entry could also be scored by the model that it was compiled from."""
-    if pack.spec.scoring_only or pickling.forbidding_switch():
+    if pack.spec.scoring_only:
         return False
-    return not frameworks.named(_entry(pack, number).kind).self_scoring
+    return not (pickling.forbidding_switch() and frameworks.named(_entry(pack, number).kind).pickled)

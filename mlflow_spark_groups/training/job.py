@@ -59,6 +59,10 @@ class Job:
     def settings(self) -> dict[str, Any]:
         return self.spec.settings | dict(self.functions)
 
+    @property
+    def fits_on_jvm(self) -> bool:
+        return any(map(estimators.is_spark_ml, self.candidates.values()))
+
     def label(self, level: int) -> str:
         return "Fitting groups" if level == len(self.spec.keys) else f"Fitting fallback level {level}"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -17,15 +16,13 @@ from mlflow_spark_groups.pack import groups
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.index import keys_of
 from mlflow_spark_groups.pack.writer import Part, merge
-from mlflow_spark_groups.training import estimators, retraining
+from mlflow_spark_groups.training import retraining, sparkml
 from mlflow_spark_groups.training.job import Job
 
 
 def fit_all(data: Any, driver: ModuleType, job: Job) -> Part:
     """Fit the groups and their fallbacks, and bring over what stays of the base."""
-    fitting, depth = driver, len(job.spec.keys)
-    if any(map(estimators.is_spark_ml, job.candidates.values())):
-        fitting = import_module("mlflow_spark_groups.training.sparkml")
+    fitting, depth = sparkml if job.fits_on_jvm else driver, len(job.spec.keys)
     whole = merge(fitting.fit_level(data, job, depth))
     records = groups.join(whole.records)
     if job.base:

@@ -1,0 +1,1 @@
+"""The product against its peers, as ratios within one run. See docs/benchmarks.md."""
