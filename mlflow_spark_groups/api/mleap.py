@@ -1,0 +1,227 @@
+"""`export_mleap` and `load_mleap`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pandas as pd
+
+from mlflow_spark_groups import frameworks, metrics
+from mlflow_spark_groups.api import joblib_folders
+from mlflow_spark_groups.compiled.program import NotCompilable
+from mlflow_spark_groups.errors import GroupsError, GroupsWarning, InputError, TrainingError
+from mlflow_spark_groups.frameworks.mleap import archive, checking, reader
+from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
+from mlflow_spark_groups.frameworks.mleap.checking import Checked
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import as_names, names
+from mlflow_spark_groups.spark import frames
+from mlflow_spark_groups.storage.redaction import redact
+from mlflow_spark_groups.storage.store import Store
+
+
+def export_mleap(
+    model: Any,
+    uri: str | os.PathLike[str],
+    *,
+    data: Any,
+    target: str | None = None,
+    gate: str | None = None,
+    features: Sequence[str] | None = None,
+) -> dict[Any, Any]:
+    """Write an MLeap bundle, and upload it only if it predicts what the model does and passes the gate.
+
+    Otherwise this raises a ``GroupsError`` with the figures, and what is at ``uri`` stays as it is.
+
+    Parameters
+    ----------
+    model
+        A fitted Spark ML or scikit-learn model, a loaded bundle, one group of a pack (``pack[key]``), or a
+        whole pack, of which every group must pass.
+    uri : str or path
+        A file whose name ends in ``.zip``, local or in any store that MLflow reaches. For a pack with key
+        columns, a new or empty folder.
+    data : pandas or Spark DataFrame
+        Held-out rows, which are collected here.
+    target : str, optional
+        The column to measure against. The metrics go to the active run, also when the gate is missed.
+    gate : str, optional
+        A condition on those metrics, such as ``"r2 > 0.75"``.
+    features : list of str, optional
+        The columns of a scikit-learn model that was fitted on an array.
+
+    Returns
+    -------
+    dict
+        The metrics; for a pack with key columns, the name of each key's file.
+
+    Examples
+    --------
+    >>> export_mleap(model, "s3://models/sales.zip", data=test, target="Sales", gate="r2 > 0.75")  # doctest: +SKIP
+    """
+    from mlflow_spark_groups.api.model import GroupedModel
+
+    if gate is not None:
+        if target is None:
+            raise InputError(f"The gate {gate!r} needs something to measure against. Pass target.")
+        metrics.Gate.parse(gate, metrics.REGRESSION + metrics.CLASSIFICATION)
+    frames.is_spark(data)
+    features = as_names("features", features)
+    if isinstance(model, GroupedModel):
+        if model.group_by:
+            return _export_groups(model, Store(uri), data, target, gate)
+        model, features = model[()], model.features
+    if not os.fspath(uri).endswith(".zip"):
+        raise InputError(
+            f"MLeap opens only files named *.zip, and uri is {redact(os.fspath(uri))!r}. Add '.zip'."
+        )
+    store, name = _split(uri)
+    if frameworks.of(model).kind == "sparkml":
+        from mlflow_spark_groups.frameworks.sparkml.exporting import check_spark_model
+
+        checked = check_spark_model(model, data, target)
+    else:
+        wanted = features or frameworks.of(model).features(model) or []
+        checked = checking.check_python_model(model, _collect(data, [*wanted, target]), features, target)
+    scores = _judge({"The model": checked}, gate)
+    store.put(name, checked.data)
+    return scores
+
+
+def load_mleap(uri: str | os.PathLike[str]) -> Bundle:
+    """Read an MLeap bundle in the JSON format. Scoring it needs no JVM, and loading it runs no code.
+
+    Parameters
+    ----------
+    uri : str or path
+        A ``.zip`` file or a bundle's folder, local or in any store that MLflow reaches.
+
+    Returns
+    -------
+    Bundle
+        Has ``predict(pdf)``, ``predict_proba(pdf)`` and ``columns``. ``log_model`` packs it.
+    """
+    try:
+        return reader.read(lambda: _open(uri))
+    except NotCompilable as error:
+        raise InputError(
+            f"Cannot load the bundle {redact(os.fspath(uri))}: {error}. Export it again as JSON, with "
+            "export_mleap if you have the model, or score it with MLeap's JVM runtime."
+        ) from error
+
+
+def _open(uri: str | os.PathLike[str]) -> archive.Archive:
+    if not os.fspath(uri).endswith(".zip") and not os.path.isfile(uri):
+        folder = Store(uri)
+        return archive.Archive(folder.list(), folder.get)
+    store, name = _split(uri)
+    if store.read(name, archive.MOST_BYTES, 1):
+        raise NotCompilable(f"it is larger than the limit of {archive.MOST_BYTES:,} bytes")
+    return archive.Archive.unzip(store.get(name))
+
+
+def _split(uri: str | os.PathLike[str]) -> tuple[Store, str]:
+    text = os.fspath(uri)
+    if ":/" not in text:
+        return Store(Path(text).parent), Path(text).name
+    folder, _, name = text.rpartition("/")
+    return Store(f"{folder}/"), unquote(name) if text.startswith(("file:", "spark-file:")) else name
+
+
+def _collect(data: Any, wanted: Sequence[str | None]) -> pd.DataFrame:
+    checking.require_columns(list(data.columns), wanted)
+    if not frames.is_spark(data):
+        return data
+    return data.select([frames.value_column(data, n).alias(n) for n in dict.fromkeys(wanted) if n]).toPandas()
+
+
+def _judge(bundles: Mapping[str, Checked], gate: str | None) -> dict[str, float]:
+    """Log and give the metrics of all rows together, and hold each bundle to the gate."""
+    import mlflow
+
+    pairs = [(own.truth, own.predicted) for own in bundles.values() if own.truth is not None]
+    if not pairs:
+        return {}
+    known = [~pd.isna(truth) for truth, _ in pairs]
+    if unlabelled := sum(int((~own).sum()) for own in known):
+        message = f"{unlabelled:,} rows have no target, so the metrics leave them out."
+        warnings.warn(message, GroupsWarning, stacklevel=3)
+    truth, predicted = (np.concatenate(side)[np.concatenate(known)] for side in zip(*pairs, strict=True))
+    classify = next(iter(bundles.values())).classify
+    if len(truth) and isinstance(truth[0], str) != isinstance(predicted[0], str):
+        raise InputError(
+            f"The target holds values like {truth[0]!r}, and the model predicts {predicted[0]!r}. "
+            "Name the column that the model predicts."
+        )
+    overall = {name: float(own[0]) for name, own in metrics.measure(truth, predicted, classify).items()}
+    if mlflow.active_run():
+        mlflow.log_metrics(overall)
+    if gate is not None:
+        condition = metrics.Gate.parse(gate, list(overall))
+        scores = metrics.measure(truth, predicted, classify, [own.sum() for own in known])
+        if len(missed := np.flatnonzero(~condition.passes(scores))):
+            others = f" So did {len(missed) - 1:,} more." if len(missed) > 1 else ""
+            raise TrainingError(
+                f"{list(bundles)[missed[0]]} missed the gate {gate}: {condition.figures(scores, missed[0])}."
+                f"{others} Nothing was uploaded. Improve the model, or loosen the gate."
+            )
+    return overall
+
+
+def _export_groups(
+    model: Any, store: Store, data: Any, target: str | None, gate: str | None
+) -> dict[Any, str]:
+    from mlflow_spark_groups.api.model import pack_of
+
+    if present := store.list():
+        raise InputError(f"{store} is not empty: it holds {min(present)!r}. Export to a new or empty folder.")
+    spec = pack_of(model).spec
+    if spec.has_predict:
+        raise InputError(
+            "This pack has a predict function, which no bundle can hold. Export pack[key] instead."
+        )
+    rows = _collect(data, [*names(spec.keys), *model.features, target])
+    places: dict[Any, list[int]] = {}
+    for row, key in enumerate(keyed.to_python([keyed.canonical(rows[own.name], own) for own in spec.keys])):
+        places.setdefault(key, []).append(row)
+    given = list(model)
+    if unchecked := [key for key in given if key not in places]:
+        raise InputError(
+            f"data has no rows for {len(unchecked):,} groups, such as {unchecked[0]!r}, so their bundles cannot "
+            "be checked. Give rows for every group, or export pack[key] one at a time."
+        )
+    strays = len(rows) - sum(len(places[key]) for key in given)
+    if strays or len(model.fallbacks):
+        message = (
+            f"A folder holds only groups' own models. Left out {len(model.fallbacks):,} fallback model(s), and "
+            f"{strays:,} row(s) of data whose group has no model."
+        )
+        warnings.warn(message, GroupsWarning, stacklevel=3)
+    keys = [key if len(spec.keys) > 1 else (key,) for key in given]
+    files = [f"{name.removesuffix('.joblib')}.zip" for name in joblib_folders._file_names(keys)]
+    with tempfile.TemporaryDirectory() as folder:
+        bundles = {}
+        for key, name in zip(given, files, strict=True):
+            try:
+                checked = checking.check_python_model(
+                    model[key], rows.iloc[places[key]], model.features, target
+                )
+            except GroupsError as error:
+                raise type(error)(f"Group {key!r}: {error}") from error
+            Path(folder, name).write_bytes(checked.data)
+            bundles[f"Group {key!r}"] = checked._replace(data=b"")
+        _judge(bundles, gate)
+        try:
+            store.put_folder(Path(folder))
+            store.put(joblib_folders.INDEX, joblib_folders._index(model, keys, files))
+        except BaseException:
+            store.delete(store.list().keys() & files)
+            raise
+    return dict(zip(given, files, strict=True))

@@ -1,0 +1,92 @@
+"""Trees as Spark ML and MLeap define them, as heads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlflow_spark_groups.compiled.program import Columns, Head, Link, NotCompilable, Trees
+from mlflow_spark_groups.frameworks.mleap.stages import indexes
+
+
+class Node(NamedTuple):
+    """A leaf or a split. A row goes left if it is at most the threshold, so NaN goes right."""
+
+    values: Sequence[float] = ()
+    feature: int = -1
+    threshold: float = 0.0
+    categories: Sequence[float] | None = None
+    members_go_left: bool = True
+
+
+def _join(trees: Iterable[Iterable[Node]], features: int, leaf_width: int) -> Trees:
+    """Each tree's nodes come in pre-order, left child first."""
+    nodes: list[Node] = []
+    children: list[list[int]] = []
+    sizes = []
+    for tree in trees:
+        root, waiting = len(nodes), [(-1, 0)]
+        for node in tree:
+            if not waiting:
+                raise NotCompilable("a tree has nodes after its last leaf")
+            parent, side = waiting.pop()
+            if parent >= 0:
+                children[parent][side] = len(nodes) - root
+            if node.feature >= 0:
+                first = 0 if node.members_go_left else 1  # a program's categories always go left
+                waiting += (len(nodes), 1 - first), (len(nodes), first)
+            elif len(node.values) != leaf_width:
+                raise NotCompilable(f"a leaf has {len(node.values)} values, not {leaf_width}")
+            nodes.append(node)
+            children.append([-1, -1])
+        if waiting:
+            raise NotCompilable("a tree ends before its last leaf")
+        sizes.append(len(nodes) - root)
+    if not nodes:
+        raise NotCompilable("there are no trees")
+    feature = np.array([node.feature for node in nodes], np.int64)
+    if feature.max() >= features:
+        raise NotCompilable(f"a tree splits on feature {feature.max()}, and there are only {features}")
+    values = np.zeros((len(nodes), leaf_width))
+    values[feature < 0] = [node.values for node in nodes if node.feature < 0]
+    left, right = np.array(children).T
+    return Trees(
+        sizes=np.array(sizes),
+        outputs=np.zeros(len(sizes), np.int64),
+        feature=feature,
+        threshold=np.array([node.threshold for node in nodes], np.float64),
+        left=left,
+        right=right,
+        missing_left=np.zeros(len(nodes), bool),
+        values=values,
+        categories={
+            at: np.array(node.categories, np.float64)
+            for at, node in enumerate(nodes)
+            if node.categories is not None
+        },
+    )
+
+
+def forest(columns: Columns, members: Iterable[Iterable[Node]], classes: int = 0) -> Head:
+    """The mean of the trees. A classifier's leaves hold counts."""
+    trees = _join(members, len(columns), classes or 1)
+    if not classes:
+        return Head(columns, np.zeros(1), trees, divisor=len(trees.sizes))
+    totals = trees.values.cumsum(axis=1)[:, -1:]  # in the JVM's order, so that ties fall the same way
+    trees = trees._replace(values=trees.values / np.where(totals == 0, 1, totals))
+    return Head(columns, np.zeros(classes), trees, Link.SHARES, indexes(classes), len(trees.sizes))
+
+
+def boosted(
+    columns: Columns, members: Iterable[Iterable[Node]], weights: Sequence[float], classify: bool
+) -> Head:
+    trees = _join(members, len(columns), 1)
+    if len(weights) != len(trees.sizes):
+        raise NotCompilable(f"{len(trees.sizes)} trees have {len(weights)} weights")
+    scale = np.repeat(np.array(weights, np.float64), trees.sizes) * (2 if classify else 1)  # p = sigmoid(2 m)
+    trees = trees._replace(values=trees.values * scale[:, None])
+    if classify:
+        return Head(columns, np.zeros(1), trees, Link.LOGISTIC, indexes(2))
+    return Head(columns, np.zeros(1), trees)

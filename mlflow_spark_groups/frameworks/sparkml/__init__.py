@@ -1,0 +1,37 @@
+"""Spark ML: fitted models as programs. A pack gives them back as bundles, which need no JVM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mlflow_spark_groups.compiled.program import NotCompilable
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks.mleap import MLeap, stages
+from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
+from mlflow_spark_groups.frameworks.sparkml.pipelines import stages_of
+
+_Result = TypeVar("_Result")
+
+
+class SparkML(MLeap):
+    kind = "sparkml"
+
+    def bundle(self, model: Any) -> Bundle:
+        return model if isinstance(model, Bundle) else _convert(model, stages.link)
+
+    def columns(self, model: Any) -> dict[str, int]:
+        return model.columns if isinstance(model, Bundle) else _convert(model, stages.plan)[1]
+
+
+def _convert(model: Any, use: Callable[[list[stages.Stage]], _Result]) -> _Result:
+    try:
+        return use(stages_of(model))
+    except NotCompilable as error:
+        raise InputError(
+            f"A pack scores Spark ML models without a JVM, and cannot hold this one: {error}. "
+            "Change that stage, or log the model with mlflow.spark."
+        ) from error
+
+
+FRAMEWORK = SparkML()

@@ -1,0 +1,285 @@
+"""What each of Spark ML's fitted stages computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, NotCompilable, Op, Require
+from mlflow_spark_groups.frameworks.mleap import forests, stages
+from mlflow_spark_groups.frameworks.mleap.stages import Stage
+from mlflow_spark_groups.internals import jvm
+
+INTEGERS = ("tinyint", "smallint", "int", "bigint")
+
+
+@dataclass
+class Schema:
+    """What fitted stages do not record about their input columns."""
+
+    types: Mapping[str, str] = field(default_factory=dict)  # as in DataFrame.dtypes
+    widths: dict[str, int] = field(default_factory=dict)  # of vector columns
+
+    @classmethod
+    def of(cls, df: Any) -> Schema:
+        types, widths = dict(df.dtypes), {}
+        for name in types:
+            if types[name] == "vector":
+                column = df[quoted(name)]
+                widths.update(
+                    {name: len(row[0]) for row in df.select(column).where(column.isNotNull()).take(1)}
+                )
+        return cls(types, widths)
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def members(model: Any) -> list[Any]:
+    """The stages of a pipeline or of a search, fitted or not, at any depth."""
+    if hasattr(model, "getEstimatorParamMaps"):
+        return members(model.bestModel if hasattr(model, "bestModel") else model.getEstimator())
+    if type(model).__name__ in ("Pipeline", "PipelineModel"):
+        inner = model.getStages() if hasattr(model, "fit") else model.stages
+        return [member for stage in inner for member in members(stage)]
+    return [model]
+
+
+def will_compile(stage: Any) -> bool:
+    """Whether a stage, once it is fitted, has a compiled form."""
+    name = type(stage).__name__.replace("Regressor", "Regression").replace("Classifier", "Classification")
+    return type(stage).__module__.startswith("pyspark.ml.") and bool({name, f"{name}Model"} & _STAGES.keys())
+
+
+def outside_columns(parts: list[Any]) -> list[str]:
+    """The columns that stages read, and that no earlier stage makes. Labels and weights do not count."""
+
+    def named(part: Any, *params: str) -> list[str]:
+        values = (part.getOrDefault(name) for name in params if part.hasParam(name) and part.isDefined(name))
+        return [name for value in values for name in ([value] if isinstance(value, str) else value)]
+
+    read: list[str] = []
+    made: set[str] = set()
+    for part in parts:
+        read += [name for name in named(part, "inputCol", "inputCols", "featuresCol") if name not in made]
+        made.update(named(part, "outputCol", "outputCols", "predictionCol"))
+    return list(dict.fromkeys(read))
+
+
+def stages_of(model: Any, schema: Schema | None = None) -> list[Stage]:
+    schema, found = schema or Schema(), []
+    schema = Schema(schema.types, dict(schema.widths))
+    for member in members(model):
+        kind = type(member)
+        if hasattr(member, "fit"):
+            raise NotCompilable(f"{kind.__name__} is not fitted")
+        if not kind.__module__.startswith("pyspark.ml.") or kind.__name__ not in _STAGES:
+            raise NotCompilable(f"{kind.__name__} has no compiled form")
+        if not jvm.is_classic(member):
+            raise NotCompilable(f"{kind.__name__} was fitted over Spark Connect, which hides its parameters")
+        found += _STAGES[kind.__name__](member, schema)
+    return found
+
+
+def column_pairs(stage: Any) -> list[tuple[str, str]]:
+    if stage.hasParam("inputCols") and stage.isSet("inputCols"):
+        return list(zip(stage.getInputCols(), stage.getOutputCols(), strict=True))
+    return [(stage.getInputCol(), stage.getOutputCol())]
+
+
+def label_indexer(parts: list[Any], label: str) -> tuple[str, list[str]] | None:
+    """The column from which a fitted string indexer makes the label column, and the labels in order."""
+    for part in parts:
+        if type(part).__name__ == "StringIndexerModel":
+            for (source, output), labels in zip(column_pairs(part), part.labelsArray, strict=True):
+                if output == label:
+                    return source, list(labels)
+    return None
+
+
+def _step(stage: Any, width: int, apply: Callable[..., Any], place: int = 0, **options: bool) -> Stage:
+    source, output = column_pairs(stage)[place]
+    return Stage(type(stage).__name__, [(source, width)], output, apply, **options)
+
+
+def _model(model: Any, apply: Callable[[Builder, Columns], Head]) -> Stage:
+    inputs = [(model.getFeaturesCol(), model.numFeatures)]
+    return Stage(type(model).__name__, inputs, model.getPredictionCol(), apply, predicts=True)
+
+
+def _keeps(stage: Any) -> bool:
+    return stage.getHandleInvalid() == "keep"
+
+
+def _size_hint(hint: Any, schema: Schema) -> Iterator[Stage]:
+    name = hint.getInputCol()
+    schema.widths[name] = hint.getSize()
+    yield Stage("VectorSizeHint", [(name, hint.getSize())], name, lambda _, columns: columns)
+
+
+def _assembler(assembler: Any, schema: Schema) -> Iterator[Stage]:
+    inputs = [(name, schema.widths.get(name, 0)) for name in assembler.getInputCols()]
+
+    def apply(builder: Builder, *parts: Columns) -> Columns:
+        if not _keeps(assembler):  # Spark looks for NaN in scalars only
+            scalars = [
+                part[0] for part, (_, width) in zip(parts, inputs, strict=True) if len(part) == 1 > width
+            ]
+            builder.require(scalars, Require.NOT_NAN)
+        return tuple(column for part in parts for column in part)
+
+    yield Stage("VectorAssembler", inputs, assembler.getOutputCol(), apply)
+
+
+def _standard_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+    mean = scaler.mean.toArray() if scaler.getWithMean() else None
+    std = scaler.std.toArray() if scaler.getWithStd() else None
+    yield _step(scaler, len(scaler.std), partial(stages.standardize, mean=mean, std=std))
+
+
+def _robust_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+    median = scaler.median.toArray() if scaler.getWithCentering() else None
+    spread = scaler.range.toArray() if scaler.getWithScaling() else None
+    yield _step(scaler, len(scaler.range), partial(stages.standardize, mean=median, std=spread))
+
+
+def _max_abs_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+    largest = scaler.maxAbs.toArray()
+    yield _step(
+        scaler, len(largest), partial(stages.standardize, mean=None, std=np.where(largest, largest, 1))
+    )
+
+
+def _min_max_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+    least, low, high = scaler.originalMin.toArray(), scaler.getMin(), scaler.getMax()
+    spread = scaler.originalMax.toArray() - least
+
+    def apply(builder: Builder, columns: Columns) -> Columns:
+        scale = np.divide(high - low, spread, out=np.zeros(len(spread)), where=spread != 0)
+        columns = builder.add(Op.MULTIPLY, builder.add(Op.SUBTRACT, columns, least), scale)
+        return builder.add(Op.ADD, columns, np.where(scale == 0, (low + high) / 2, low))
+
+    yield _step(scaler, len(least), apply)
+
+
+def _imputer(imputer: Any, schema: Schema) -> Iterator[Stage]:
+    surrogates = imputer.surrogateDF.first()
+    for place, (name, _) in enumerate(column_pairs(imputer)):
+        value = surrogates[name]
+        # Spark casts the surrogate to the column's type.
+        if schema.types.get(name) in INTEGERS:
+            value = np.trunc(value)
+        elif schema.types.get(name) == "float":
+            value = np.float32(value)
+        yield _step(
+            imputer, 0, partial(stages.impute, marker=imputer.getMissingValue(), surrogate=value), place
+        )
+
+
+def _string_indexer(indexer: Any, schema: Schema) -> Iterator[Stage]:
+    for place, labels in enumerate(indexer.labelsArray):
+        apply = partial(stages.index, keys=list(labels), codes=range(len(labels)), keep=_keeps(indexer))
+        yield _step(indexer, 0, apply, place)
+
+
+def _vector_indexer(indexer: Any, schema: Schema) -> Iterator[Stage]:
+    apply = partial(stages.index_vector, maps=jvm.category_maps(indexer), keep=_keeps(indexer))
+    yield _step(indexer, indexer.numFeatures, apply)
+
+
+def _one_hot(encoder: Any, schema: Schema) -> Iterator[Stage]:
+    for place, size in enumerate(encoder.categorySizes):
+        apply = partial(stages.one_hot, size=size, keep=_keeps(encoder), drop_last=encoder.getDropLast())
+        yield _step(encoder, 0, apply, place)
+
+
+def _index_to_string(converter: Any, schema: Schema) -> Iterator[Stage]:
+    if not converter.isSet("labels"):
+        raise NotCompilable("IndexToString has no labels of its own")
+    yield _step(
+        converter, 0, lambda _, head: stages.relabel(head, converter.getLabels()), reads_predictions=True
+    )
+
+
+def _thresholds(model: Any) -> list[float] | None:
+    return (
+        model.getOrDefault("thresholds")
+        if model.hasParam("thresholds") and model.isSet("thresholds")
+        else None
+    )
+
+
+def _linear(model: Any, schema: Schema) -> Iterator[Stage]:
+    yield _model(model, lambda _, x: Head(x, np.array([model.intercept]), model.coefficients.toArray()[None]))
+
+
+def _logistic(model: Any, schema: Schema) -> Iterator[Stage]:
+    def apply(builder: Builder, columns: Columns) -> Head:
+        weights, base = model.coefficientMatrix.toArray(), model.interceptVector.toArray()
+        classes = stages.indexes(model.numClasses)
+        if len(classes) < 2:
+            raise NotCompilable("the training rows had only the class 0")
+        if len(base) == 1:
+            return Head(
+                columns, base, weights, Link.LOGISTIC, classes, cutoff=stages.logit(model.getThreshold())
+            )
+        thresholds = model.getThresholds() if model.isSet("threshold") else _thresholds(model)
+        return stages.with_thresholds(Head(columns, base, weights, Link.SOFTMAX, classes), thresholds)
+
+    yield _model(model, apply)
+
+
+def _node(saved: dict[str, Any], counts: bool) -> forests.Node:
+    if saved["leftChild"] < 0:
+        return forests.Node(saved["impurityStats"] if counts else [float(saved["prediction"])])
+    split = saved["split"]
+    feature, left, count = split["featureIndex"], split["leftCategoriesOrThreshold"], split["numCategories"]
+    if count < 0:
+        return forests.Node((), feature, float(left[0]))
+    # Spark tests for the shorter side, so an unseen category takes the longer one.
+    if len(left) <= count // 2:
+        return forests.Node((), feature, 0.0, left)
+    return forests.Node((), feature, 0.0, sorted(set(range(count)) - set(left)), members_go_left=False)
+
+
+def _trees(model: Any, schema: Schema) -> Iterator[Stage]:
+    classify, is_boosted = hasattr(type(model), "numClasses"), type(model).__name__.startswith("GBT")
+
+    def apply(builder: Builder, columns: Columns) -> Head:
+        trees = [
+            [_node(node, classify and not is_boosted) for node in tree] for tree in jvm.tree_nodes(model)
+        ]
+        if is_boosted:
+            head = forests.boosted(columns, trees, model.treeWeights, classify)
+        else:
+            head = forests.forest(columns, trees, model.numClasses if classify else 0)
+        return stages.with_thresholds(head, _thresholds(model))
+
+    yield _model(model, apply)
+
+
+_STAGES: dict[str, Callable[[Any, Schema], Iterator[Stage]]] = {
+    "VectorSizeHint": _size_hint,
+    "VectorAssembler": _assembler,
+    "StandardScalerModel": _standard_scaler,
+    "RobustScalerModel": _robust_scaler,
+    "MaxAbsScalerModel": _max_abs_scaler,
+    "MinMaxScalerModel": _min_max_scaler,
+    "ImputerModel": _imputer,
+    "StringIndexerModel": _string_indexer,
+    "VectorIndexerModel": _vector_indexer,
+    "OneHotEncoderModel": _one_hot,
+    "IndexToString": _index_to_string,
+    "LinearRegressionModel": _linear,
+    "LogisticRegressionModel": _logistic,
+    **{
+        f"{family}{task}Model": _trees
+        for family in ("DecisionTree", "RandomForest", "GBT")
+        for task in ("Regression", "Classification")
+    },
+}

@@ -1,0 +1,74 @@
+"""Training with a Spark ML estimator. The whole cluster fits each group, so none has to fit in a worker."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from mlflow_spark_groups import metrics
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.internals import jvm
+from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack import keys as keyed
+from mlflow_spark_groups.pack.columns import Column
+from mlflow_spark_groups.pack.writer import Part, Shard, ShardWriter, store_shards
+from mlflow_spark_groups.scoring.own import PREDICTION
+from mlflow_spark_groups.spark import frames, shipping
+from mlflow_spark_groups.spark.slicing import Chunk
+from mlflow_spark_groups.training import estimators, retraining
+from mlflow_spark_groups.training.fitter import describe_error
+from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.rows import FEWEST_PER_SIDE
+
+
+def adapt(df: Any, job: Job) -> Job:
+    """Refuse what Spark ML cannot do, and learn the lengths of vector features."""
+    if isinstance(df, pa.Table) or not jvm.is_classic(df):
+        raise InputError("A Spark ML estimator needs a DataFrame of a classic Spark session. Pass one.")
+    if not all(map(estimators.is_spark_ml, job.candidates.values())):
+        raise InputError("The candidates mix Spark ML estimators and others. Give candidates of one kind.")
+    if len(job.spec.targets) != 1 or job.functions:
+        raise InputError("A Spark ML estimator takes one target and no predict function. Leave out the rest.")
+
+    from pyspark.sql import functions as F
+
+    from mlflow_spark_groups.training.sparkml.group import recipes_of
+
+    def measured(column: Column) -> Column:
+        if column.type != "array" or column.width:
+            return column
+        values = frames.value_column(df, column.name)
+        found = df.where(values.isNotNull()).select(F.size(values)).take(1)
+        if not found or not found[0][0]:
+            raise InputError(f"The feature {column.name!r} is null or empty. Fill it, or leave it out.")
+        return replace(column, width=found[0][0])
+
+    job = replace(job, spec=replace(job.spec, features=[measured(column) for column in job.spec.features]))
+    kinds = {recipe.classifies for recipe in recipes_of(job).values()}
+    if len(kinds) > 1:
+        raise InputError("The candidates mix classifiers and regressors. Give candidates of one kind.")
+    if job.gate:
+        metrics.Gate.parse(job.gate.text, metrics.CLASSIFICATION if kinds.pop() else metrics.REGRESSION)
+    return job
+
+
+def fit_level(df: Any, job: Job, level: int) -> list[Part]:
+    from mlflow_spark_groups.training.sparkml.levels import fit_groups, select
+
+    assert job.store is not None
+    rows = select(df, job, level).persist()
+    try:
+        with shipping.plain_errors():
+            return store_shards(fit_groups(rows, job, level), job.store)
+    finally:
+        rows.unpersist()
