@@ -4,11 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-METRIC = "metric:"
+from mlflow_spark_groups.metrics import LOWER_IS_BETTER
+from mlflow_spark_groups.pack.groups import METRIC
+
 STATUSES = ("ok", "rejected", "failed")
 LONGEST_TEXT = 300
 DIGITS = 4
-_LOWER_IS_BETTER = ("rmse", "mae", "loss")
+_PARTICULARS = r"\b(0x[0-9a-f]+|[0-9]+)\b"
 
 
 class Groups:
@@ -21,11 +23,12 @@ class Groups:
         self.level = table["level"].to_numpy()
         self.is_group = self.level == len(keys)
         self.status = {name: flags(pc.equal(table["status"], name)) for name in STATUSES}
-        self.has_error = flags(pc.is_valid(table["error"]))
+        # A group whose refit failed has an error, and is still ok. A rejected one's error is only its gate.
+        self.failing = flags(pc.is_valid(table["error"])) & ~self.status["rejected"]
         self.rows = floats(table["rows"])
         self.headline = self.metrics[0] if self.metrics else ""
         self.score = floats(table[METRIC + self.headline]) if self.metrics else np.full(len(table), np.nan)
-        self.lower_is_better = self.headline.endswith(_LOWER_IS_BETTER)
+        self.lower_is_better = self.headline.endswith(LOWER_IS_BETTER)
 
     def worst(self, among: np.ndarray, count: int) -> np.ndarray:
         """Positions of the lowest-ranking rows of a mask, worst first. Rows without a score come last."""
@@ -43,7 +46,7 @@ class Groups:
         The four kinds take turns, so that a flood of one kind hides no other, wherever the list is cut.
         """
         fallbacks = np.flatnonzero(~self.is_group)
-        troubled = self.status["failed"] | self.has_error
+        troubled = self.status["failed"] | self.failing
         kinds = [
             np.flatnonzero(self.is_group & troubled)[:count],
             self.worst(self.is_group & ~troubled & self.status["rejected"], count),
@@ -52,6 +55,21 @@ class Groups:
         ]
         turns = np.concatenate([np.arange(len(kind)) for kind in kinds])
         return np.concatenate(kinds)[np.argsort(turns, kind="stable")[:count]]
+
+    def causes(self, count: int) -> list[tuple[str, np.ndarray]]:
+        """The commonest errors, each with its rows. Messages that differ only in numbers have one cause."""
+        positions = np.flatnonzero(self.failing)
+        messages = clipped(self.table["error"].take(positions))
+        kinds = pc.replace_substring_regex(messages, _PARTICULARS, "#").combine_chunks()
+        codes = kinds.dictionary_encode().indices.to_numpy()
+        commonest = np.argsort(-np.bincount(codes), kind="stable")[:count]
+        members = [np.flatnonzero(codes == code) for code in commonest]
+        return [(messages[rows[0]].as_py(), positions[rows]) for rows in members]
+
+    def tally(self, name: str, among: np.ndarray) -> dict[str, int]:
+        """How often each value of a column occurs in some rows, commonest first."""
+        counts = pc.value_counts(self.table[name].filter(among).drop_null()).sort("descending", by="counts")
+        return dict(zip(counts.field("values").to_pylist(), counts.field("counts").to_pylist(), strict=True))
 
     def key_texts(self, positions: np.ndarray) -> list[pa.ChunkedArray]:
         """Each key column as text. A fallback has "(any)" where it matches every value."""

@@ -41,14 +41,20 @@ def page_data(groups: Groups) -> tuple[str, int]:
     return base64.b64encode(gzip.compress(text.encode(), 3, mtime=0)).decode(), len(table)
 
 
+def every_row(groups: pa.Table, keys: list[str]) -> pa.Table:
+    """The whole table, unrounded, under the names that a user knows."""
+    hidden = ["entry", "fingerprint", *(f"key{i}" for i in range(len(keys)))]
+    details = {name.removeprefix(METRIC): groups[name] for name in groups.column_names if name not in hidden}
+    columns = [groups[f"key{i}"] for i in range(len(keys))] + list(details.values())
+    return pa.table(columns, names=_key_names(keys, list(details)) + list(details))
+
+
 def _listed(groups: Groups, most_rows: int, most_bytes: int) -> tuple[pa.Table, list[str]]:
     """The telling rows that fit both limits, in key order, and how the page treats each column."""
     positions = groups.telling(most_rows)
     details = _details(groups.table.take(positions), groups)
     columns = groups.key_texts(positions) + list(details.values())
-    names: list[str] = []
-    for key in groups.keys:
-        names.append(_free(key, [*names, *details], " (key)"))
+    names = _key_names(groups.keys, list(details))
     kinds = [groups.table[f"key{i}"].type for i in range(len(names))]
     roles = ["key number" if _is_number(kind) else "key" for kind in kinds]
     roles += ["number" if _is_number(column.type) else name for name, column in details.items()]
@@ -86,6 +92,13 @@ def _is_number(kind: pa.DataType) -> bool:
 def _cell_bytes(column: pa.ChunkedArray) -> np.ndarray:
     lengths = pc.fill_null(pc.binary_length(pc.cast(column, pa.string())), 2)
     return np.asarray(lengths, np.int64) + len('"",')
+
+
+def _key_names(keys: list[str], taken: list[str]) -> list[str]:
+    names: list[str] = []
+    for key in keys:
+        names.append(_free(key, names + taken, " (key)"))
+    return names
 
 
 def _free(name: str, taken: list[str], suffix: str = "_") -> str:

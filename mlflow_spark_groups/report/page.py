@@ -7,16 +7,13 @@ from importlib.resources import files
 from string import Template
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_spark_groups.report import charts
-from mlflow_spark_groups.report.groups import LONGEST_TEXT, STATUSES, Groups, clipped, flags, number
+from mlflow_spark_groups.report.groups import LONGEST_TEXT, STATUSES, Groups, flags, number
 from mlflow_spark_groups.report.listing import EVERY_ROW, page_data
 
 SHOWN = 8
-# Messages that differ only in their numbers have one cause.
-_PARTICULARS = r"\b(0x[0-9a-f]+|[0-9]+)\b"
 
 
 def page(groups: Groups, facts: dict[str, str]) -> str:
@@ -109,44 +106,34 @@ def _worst(groups: Groups) -> str:
 
 
 def _failures(groups: Groups) -> str:
-    positions = np.flatnonzero(groups.has_error & ~groups.status["rejected"])
-    if not len(positions):
+    causes = groups.causes(SHOWN)
+    if not causes:
         return ""
-    messages = clipped(groups.table["error"].take(positions))
-    causes, rest = _commonest(pc.replace_substring_regex(messages, _PARTICULARS, "#"))
     lines = []
-    for members in causes:
-        examples = ", ".join(groups.labels(positions[members[:3]])) + (", …" if len(members) > 3 else "")
-        message = escape(messages[members[0]].as_py())
-        lines.append([_figure(f"{len(members):,}"), f"<td>{message}<small>{escape(examples)}</small></td>"])
-    kept = groups.status["ok"][positions].sum()
-    if kept:
-        rest += _note(f"In {kept:,} of these a refit failed, and the earlier model still answers.")
-    return _section("Failures by cause", _table(lines) + rest)
+    for message, members in causes:
+        examples = ", ".join(groups.labels(members[:3])) + (", …" if len(members) > 3 else "")
+        cause = f"<td>{escape(message)}<small>{escape(examples)}</small></td>"
+        lines.append([_figure(f"{len(members):,}"), cause])
+    body = _table(lines) + _others(groups.failing.sum() - sum(len(members) for _, members in causes))
+    if kept := (groups.failing & groups.status["ok"]).sum():
+        body += _note(f"In {kept:,} of these a refit failed, and the earlier model still answers.")
+    return _section("Failures by cause", body)
 
 
 def _tallies(groups: Groups) -> Iterable[str]:
-    answering = groups.is_group & groups.status["ok"]
     for name, title, least in (
         ("candidate", "Winning candidates", 1),
         ("origin", "Where the models came from", 2),
         ("not_compiled", "Not compiled: these score through their own predict", 1),
     ):
-        values = clipped(groups.table[name].filter(answering).drop_null())
-        if pc.count_distinct(values).as_py() >= least:
-            kinds, rest = _commonest(values)
-            lines = [[_figure(f"{len(members):,}"), _cell(values[members[0]].as_py())] for members in kinds]
-            yield _section(title, _table(lines) + rest)
+        tally = list(groups.tally(name, groups.is_group & groups.status["ok"]).items())
+        if len(tally) >= least:
+            lines = [[_figure(f"{count:,}"), _cell(_short(text))] for text, count in tally[:SHOWN]]
+            yield _section(title, _table(lines) + _others(sum(count for _, count in tally[SHOWN:])))
 
 
-def _commonest(values: pa.ChunkedArray) -> tuple[list[np.ndarray], str]:
-    """The positions of each of the commonest values, and a note on the others."""
-    codes = values.combine_chunks().dictionary_encode().indices.to_numpy()
-    counts = np.bincount(codes)
-    order = np.argsort(-counts, kind="stable")
-    others = counts[order[SHOWN:]]
-    rest = _note(f"And {others.sum():,} more, of {len(others):,} other kinds.") if len(others) else ""
-    return [np.flatnonzero(codes == code) for code in order[:SHOWN]], rest
+def _others(count: int) -> str:
+    return _note(f"And {count:,} of other kinds.") if count else ""
 
 
 def _short(text: str) -> str:

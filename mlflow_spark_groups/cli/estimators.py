@@ -1,0 +1,47 @@
+"""Build an estimator from the way that Python would spell it."""
+
+import ast
+import os
+import pkgutil
+import sys
+from typing import Any
+
+from mlflow_spark_groups.errors import InputError
+
+_EXAMPLES = "such as 'Ridge(alpha=2)', 'lightgbm.LGBMRegressor' or 'my_module.pipeline'"
+
+
+def build_estimator(text: str) -> Any:
+    """Read a name, or a call of one with literal keyword arguments. The text itself is never run."""
+    try:
+        node = ast.parse(text.strip(), mode="eval").body
+        call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+        params = {keyword.arg or "**": ast.literal_eval(keyword.value) for keyword in call.keywords}
+        if call.args:
+            raise ValueError("an argument has no name")
+    except (SyntaxError, ValueError) as error:
+        raise InputError(
+            f"Cannot read the estimator {text!r}. Write parameters as name=literal, {_EXAMPLES}."
+        ) from error
+    found = _find(ast.unparse(call.func))
+    if not hasattr(found, "fit"):
+        raise InputError(f"{text!r} has no fit method. Name an estimator, {_EXAMPLES}.")
+    try:
+        if isinstance(found, type):
+            return found(**params)
+        return found.set_params(**params) if params else found
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot build {text!r}: {error}. Correct its parameters.") from error
+
+
+def _find(name: str) -> Any:
+    try:
+        if "." not in name:
+            from sklearn.utils import all_estimators
+
+            return dict(all_estimators())[name]
+        sys.path.append(os.getcwd())
+        return pkgutil.resolve_name(name)
+    except (KeyError, ImportError, AttributeError, ValueError) as error:
+        why = "scikit-learn has none of that name" if isinstance(error, KeyError) else error
+        raise InputError(f"Cannot find the estimator {name!r}: {why}. Name one {_EXAMPLES}.") from error

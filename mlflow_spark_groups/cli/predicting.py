@@ -1,0 +1,80 @@
+"""``predict``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mlflow_spark_groups.cli.options import csv_options
+from mlflow_spark_groups.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@click.option(
+    "-o", "--output", metavar="FILE", help="A .csv or .parquet file or URI.  [default: CSV on stdout]"
+)
+@click.option("--on-unknown", type=click.Choice(["error", "null"]), help="What a key with no model gets.")
+@click.option("--method", help="Such as predict_proba.  [default: the pack's]")
+@click.option("--output-col", default="prediction", show_default=True, help="The name of the new column.")
+@csv_options
+def predict(
+    model: str, data: str, output: str | None, delimiter: str | None, decimal: str | None, **options: Any
+) -> None:
+    """Score DATA, giving its rows in order with their predictions.
+
+    \b
+    Examples:
+      mlflow-spark-groups predict models:/sales/1 next_week.csv
+      mlflow-spark-groups predict models:/sales@champion s3://bucket/new.parquet -o s3://bucket/scored.parquet
+    """
+    import pyarrow as pa
+
+    from mlflow_spark_groups.api.model import load_model, pack_of
+    from mlflow_spark_groups.cli import files
+    from mlflow_spark_groups.cli.cells import typed_for
+
+    if output and not output.lower().endswith((".csv", *files.PARQUET)):
+        raise InputError(
+            f"Cannot tell the format of the output {output!r}. End its name in .csv or .parquet."
+        )
+    loaded = load_model(model)
+    spec = pack_of(loaded).spec
+    needed = [column.name for column in spec.inputs]
+    sheet = files.read_sheet(data, needed, delimiter)
+    typed = typed_for(spec, sheet, decimal)
+    scored = loaded.transform(files.to_pandas(typed.select(needed)), **options).drop(columns=needed)
+    added = pa.Table.from_pandas(scored, preserve_index=False)
+
+    as_parquet = output is not None and files.is_parquet(output)
+    table = typed if as_parquet else sheet.table  # CSV cells go out as they came in
+    labels = spec.classes or spec.targets
+    for name, column in zip(added.column_names, added.columns, strict=True):
+        for own, values in ({name: column} if as_parquet else _spread(name, column, labels)).items():
+            if own in table.column_names:
+                raise InputError(
+                    f"{sheet.source} has a column {own!r} already. Rename it, or use --output-col."
+                )
+            table = table.append_column(own, values)
+    if output:
+        files.write_table(table, output)
+        click.echo(f"Wrote {len(table):,} rows.", err=True)
+    else:
+        click.echo(files.table_bytes(table, parquet=False), nl=False)
+
+
+def _spread(name: str, column: pa.ChunkedArray, labels: list[Any]) -> dict[str, pa.ChunkedArray]:
+    """A column of vectors as a column per element, named after its class or target where it has one."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if not pa.types.is_nested(column.type):
+        return {name: column}
+    width = pc.max(pc.list_value_length(column)).as_py() or 0
+    suffixes = labels if len(labels) == width else range(width)
+    return {f"{name}_{suffix}": pc.list_element(column, i) for i, suffix in enumerate(suffixes)}

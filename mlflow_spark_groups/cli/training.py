@@ -1,0 +1,129 @@
+"""``train``."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mlflow_spark_groups.cli.estimators import build_estimator
+from mlflow_spark_groups.cli.examining import show_logged
+from mlflow_spark_groups.cli.options import Names, csv_options, json_option, logging_options, logging_run
+from mlflow_spark_groups.cli.sessions import spark_session
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def _flag(name: str, text: str) -> Any:
+    # MLproject cannot leave out a flag, so it sets the variable.
+    return click.option(f"--{name}", is_flag=True, envvar=f"MLFLOW_SPARK_GROUPS_{name.upper()}", help=text)
+
+
+@click.command()
+@click.argument("data")
+@click.option("--group-by", type=Names(), required=True, help="The key columns.")
+@click.option("--target", type=Names(), required=True, help="The column, or columns, to predict.")
+@click.option("--features", type=Names(), help="The input columns.  [default: all the others]")
+@click.option(
+    "--estimator",
+    multiple=True,
+    default=["RandomForestRegressor"],
+    show_default=True,
+    help="A scikit-learn name or an import path, with any parameters. Repeat it to keep each group's best.",
+)
+@click.option("--order-by", type=Names(), help="The order of a group's rows.")
+@click.option("--weight", metavar="COLUMN", help="Sample weights.")
+@click.option("--test-size", type=float, help="Share of each group to hold out for the metrics.")
+@_flag("refit", "After measuring, fit on all rows.")
+@click.option("--gate", help="Reject groups that miss a condition, such as 'r2 > 0.75'.")
+@_flag("fallback", "Also fit each prefix of the key, for keys that have no model.")
+@click.option("--base", metavar="MODEL", help="Refit only what differs from this earlier pack.")
+@click.option("--allow-fewer-rows", is_flag=True, help="With --base: groups are meant to have shrunk.")
+@click.option("--max-failed", type=float, default=0.1, show_default=True, help="Share that may fail.")
+@click.option("--max-rows", type=int, help="Fit a larger group on a sample of this size.")
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--scoring-only", is_flag=True, help="Store compiled arrays and no pickles.")
+@_flag("spark", "Train on Spark, which then reads Parquet itself.")
+@logging_options
+@csv_options
+@json_option
+def train(
+    data: str,
+    estimator: tuple[str, ...],
+    spark: bool,
+    experiment: str | None,
+    delimiter: str | None,
+    decimal: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Fit a model per group of DATA, and log them as one MLflow model.
+
+    DATA is a CSV or Parquet file or a folder of Parquet files, here or at a URI.
+
+    \b
+    Examples:
+      mlflow-spark-groups train sales.csv --group-by store --target sales --estimator 'Ridge(alpha=2)'
+      mlflow-spark-groups train gs://bucket/sales/ --spark --group-by state,store --target sales \\
+          --order-by day --test-size 0.2 --gate 'r2 > 0.75' --fallback --register sales
+    """
+    from mlflow_spark_groups.api import training
+    from mlflow_spark_groups.cli import files, sessions
+
+    candidates = {text: build_estimator(text) for text in estimator}
+    first = candidates[estimator[0]]
+    spark_reads = spark and files.is_parquet(data)
+    table = None if spark_reads else _read(data, first, delimiter, decimal, options)
+    with spark_session() if spark else nullcontext() as session, logging_run(experiment):
+        if table is None:
+            rows = sessions.read_parquet(session, data)
+        else:
+            rows = sessions.to_spark(session, table) if spark else files.to_pandas(table)
+        info = training.train(rows, candidates if len(candidates) > 1 else first, **options)
+    show_logged(info, as_json)
+
+
+def _read(
+    data: str, estimator: Any, delimiter: str | None, decimal: str | None, options: dict[str, Any]
+) -> pa.Table:
+    """The columns that training uses, each typed as its role demands."""
+    from mlflow_spark_groups.api.model import load_model
+    from mlflow_spark_groups.cli.cells import Cells
+    from mlflow_spark_groups.cli.files import read_sheet
+
+    keys, targets, order = (options[role] or [] for role in ("group_by", "target", "order_by"))
+    weight = [options["weight"]] if options["weight"] else []
+    named = [*keys, *targets, *order, *weight]
+    sheet = read_sheet(data, named + (options["features"] or []), delimiter)
+    features = options["features"] or [name for name in sheet.table.column_names if name not in named]
+
+    cells = Cells(sheet, [*features, *targets, *weight], decimal)
+    cells.refuse_totals()
+    # Only a pipeline can have a step that encodes text.
+    is_pipeline = any(name.endswith("steps") for name in getattr(estimator, "get_params", dict)())
+    readers = (
+        dict.fromkeys(order, cells.order)
+        | dict.fromkeys(features, cells.measure if is_pipeline else cells.number)
+        | dict.fromkeys(weight, cells.number)
+        | dict.fromkeys(targets, cells.label if _classifies(estimator) else cells.number)
+        | dict.fromkeys(keys, cells.key)
+    )
+    if options["base"]:
+        base = load_model(options["base"])
+        for name, kind in zip(base.group_by, base.key_types, strict=True):
+            if name in keys:
+                readers[name] = partial(cells.as_type, kind=kind)
+    return cells.typed(readers).select([name for name in sheet.table.column_names if name in readers])
+
+
+def _classifies(estimator: Any) -> bool:
+    from sklearn.base import is_classifier
+
+    return (
+        is_classifier(estimator)
+        if hasattr(estimator, "__sklearn_tags__")
+        else hasattr(estimator, "predict_proba")
+    )
