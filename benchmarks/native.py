@@ -16,7 +16,7 @@ from sklearn.svm import SVR
 import mlflow_spark_groups as sg
 from benchmarks import data, peers
 from benchmarks.harness import agree, per_call, row
-from tests.support.processes import free_port, running
+from tests.support.processes import free_ports, listening, running
 
 FEATURES = data.names()
 
@@ -130,7 +130,7 @@ def _small_forests(bench, groups):
 
 def _served(bench, folder, rows):
     port, body = (
-        free_port(),
+        free_ports(1)[0],
         {"dataframe_split": json.loads(rows.to_json(orient="split", index=False, double_precision=15))},
     )
     command = [
@@ -151,7 +151,7 @@ def _served(bench, folder, rows):
         answer = requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60).json()
         return [own["prediction"] for own in answer["predictions"]]
 
-    with running(command, port, bench.path("server")):
+    with running(command, bench.path("server"), lambda: listening(port)):
         return per_call(ask, range(bench.size(20, 2)))
 
 

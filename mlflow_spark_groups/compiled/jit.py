@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from mlflow_spark_groups.bootstrap import private_folder
 
@@ -36,3 +39,29 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)(
         function
     )
+
+
+@intrinsic(prefer_literal=True)
+def registers(typing: Any, count: Any) -> Any:
+    """Room for a few uint64 values that the compiler can keep in registers, which it cannot do for an array."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(types.uint64), count.literal_value)
+
+    return types.CPointer(types.uint64)(count), generate
+
+
+@intrinsic
+def window(typing: Any, array: Any, start: Any, length: Any) -> Any:
+    """``array[start : start + length]`` without a slice's checks, which cost more than a short column's work."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        whole, part = (
+            context.make_array(array)(context, builder, given[0]),
+            context.make_array(array)(context, builder),
+        )
+        data, size = builder.gep(whole.data, [given[1]]), whole.itemsize
+        context.populate_array(part, data=data, shape=[given[2]], strides=[size], itemsize=size, meminfo=None)
+        return part._getvalue()
+
+    return array(array, types.int64, types.int64), generate

@@ -1,6 +1,6 @@
 """The kernel that scores the rows of many groups, each with its own program.
 
-It copies a tile of one group's rows into a small row-major table, runs the steps, then the head.
+It copies a tile of one group's rows into a small table, column by column, runs the steps, then the head.
 """
 
 import math
@@ -10,13 +10,19 @@ from numba import uint64
 
 from mlflow_spark_groups.compiled import layout as at
 from mlflow_spark_groups.compiled.inputs import DOUBLE, DOUBTFUL, REFUSED, SINGLE, TEXT
-from mlflow_spark_groups.compiled.jit import helper, kernel
+from mlflow_spark_groups.compiled.jit import helper, kernel, registers, window
 from mlflow_spark_groups.compiled.program import Link, Op, Require, Rounding
 
 Array = np.ndarray
-WALKS = 2048  # (row, tree) pairs that descend together
-TABLE = 1 << 16  # cells in a tile, so that it stays in the processor's cache
+LANES = 8  # rows that descend a tree together
+TILE, TABLE = 2048, 1 << 16  # at most this many rows and cells, so that a tile stays in the processor's cache
 TOLERANCE = 1e-9
+
+
+@helper
+def _span(rows: int) -> int:
+    """A column's room: an odd number of whole lanes, so that columns do not evict each other from the cache."""
+    return ((rows + LANES - 1) // LANES | 1) * LANES
 
 
 @helper
@@ -53,26 +59,42 @@ def _search_words(letters: Array, word_at: Array, first: int, count: int, text: 
 
 
 @helper
-def _apply(op: int, x: float, value: float) -> float:
-    if op == Op.SUBTRACT:
-        return x - value
+def _apply(op: int, source: Array, value: float, made: Array) -> None:
     if op == Op.DIVIDE:
-        return x / value
-    if op == Op.ADD:
-        return x + value
-    if op == Op.MULTIPLY:
-        return x * value
-    if op == Op.AT_LEAST:
-        return value if x < value else x
-    if op == Op.AT_MOST:
-        return value if x > value else x
-    if op == Op.FILL:
-        return value if x != x else x
-    if op == Op.AS_MISSING:
-        return np.nan if x == value else x
-    if op == Op.IS_MISSING:
-        return 1.0 if x != x else 0.0
-    return x
+        for row in range(len(made)):
+            made[row] = source[row] / value
+    elif op <= Op.MULTIPLY or op == Op.TO_FLOAT32:  # exact: a factor of 1 or a shift of 0 changes nothing
+        factor = value if op == Op.MULTIPLY else 1.0
+        shift = value if op == Op.ADD else -value if op == Op.SUBTRACT else 0.0
+        for row in range(len(made)):
+            made[row] = source[row] * factor + shift
+    else:
+        for row in range(len(made)):
+            x = source[row]
+            if op == Op.AS_MISSING:
+                x = np.nan if x == value else x
+            elif op == Op.IS_MISSING:
+                x = 1.0 if x != x else 0.0
+            elif x != x if op == Op.FILL else x < value if op == Op.AT_LEAST else x > value:
+                x = value
+            made[row] = x
+
+
+@helper
+def _look_up(
+    x: float, values: Array, words: tuple[Array, Array, int, int], texts: tuple[Array, Array], is_text: bool
+) -> float:
+    letters, word_at, first, count = words
+    if x != x:
+        return values[0]
+    if not count:
+        keys = (len(values) - 2) >> 1
+        return values[2 + _search(values, 2 + keys, keys, x)]
+    if not is_text:
+        return np.inf
+    return values[
+        2 + _search_words(letters, word_at, first, count, texts[0][texts[1][int(x)] : texts[1][int(x) + 1]])
+    ]
 
 
 @helper
@@ -82,122 +104,150 @@ def _run_steps(
     words: tuple[Array, Array, int],
     texts: tuple[Array, Array],
     table: Array,
-    rows: int,
     kinds: Array,
     status: Array,
-) -> None:
+) -> bool:
+    """Fill in the table's later columns. Gives False if the columns' types are not what the steps take."""
     letters, word_at, first_word = words
-    text_letters, text_at = texts
-    stride, width, position, values = code[at.WIDTH] + 1, np.int64(code[at.INPUTS]), at.HEADER, 0
+    rows, width, position, used = len(status), np.int64(code[at.INPUTS]), at.HEADER, 0
+    span = _span(rows)
     for _ in range(code[at.STEPS]):
         op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
-        count, n_values = code[position + at.STEP_SOURCES], code[position + at.STEP_VALUES]
-        n_words, sources = code[position + at.STEP_WORDS], position + at.STEP_HEADER
+        count, n_words = code[position + at.STEP_SOURCES], np.int64(code[position + at.STEP_WORDS])
+        sources, values = position + at.STEP_HEADER, numbers[used : used + code[position + at.STEP_VALUES]]
         kind, any_single = 0, False
         for j in range(count):
             kind = max(kind, kinds[code[sources + j]])
             any_single |= kinds[code[sources + j]] == SINGLE
         by_type = op == Op.REQUIRE and flag == Require.NOT_FLOAT32
         if any_single if by_type else kind > (TEXT if n_words else DOUBLE):
-            for row in range(rows):
-                status[row] = REFUSED
-            return
-        made = 0 if op == Op.REQUIRE else flag if op == Op.ONE_HOT else count
+            return False
+        n_made = 0 if op == Op.REQUIRE else flag if op == Op.ONE_HOT else count
         single = op == Op.TO_FLOAT32 or (op <= Op.FILL and flag != Rounding.NONE and kind == SINGLE)
-        for j in range(made):
+        for j in range(n_made):
             kinds[width + j] = SINGLE if single else DOUBLE
-        for j in range(0 if by_type else count):
-            source = code[sources + j]
+        for j in range(0 if by_type else n_made if op == Op.ONE_HOT else count):
+            source = window(table, code[sources + (0 if op == Op.ONE_HOT else j)] * span, rows)
+            made = window(table, (0 if op == Op.REQUIRE else width + j) * span, rows)
             if op == Op.REQUIRE:
                 for row in range(rows):
-                    x = table[uint64(row * stride + source)]
+                    x = source[row]
                     if x - x != 0 and flag & (Require.NOT_NAN if x != x else Require.NOT_INFINITE):
                         status[row] = REFUSED
             elif op == Op.ONE_HOT:
                 for row in range(rows):
-                    for k in range(flag):
-                        table[row * stride + width + k] = table[row * stride + source] == k
+                    made[row] = source[row] == j
             elif op == Op.LOOKUP:
-                n_keys = (n_values - 2) >> 1
                 for row in range(rows):
-                    x = table[row * stride + source]
-                    if x != x:
-                        found = -2
-                    elif not n_words:
-                        found = _search(numbers, values + 2 + n_keys, n_keys, x)
-                    elif kind == TEXT:
-                        text = text_letters[text_at[int(x)] : text_at[int(x) + 1]]
-                        found = _search_words(letters, word_at, first_word, n_words, text)
-                    else:
-                        found, status[row] = -1, REFUSED
-                    table[row * stride + width] = numbers[values + 2 + found]
-                    if numbers[values + 2 + found] == np.inf:
+                    made[row] = _look_up(
+                        source[row], values, (letters, word_at, first_word, n_words), texts, kind == TEXT
+                    )
+                    if made[row] == np.inf:
                         status[row] = REFUSED
             else:
-                value = numbers[values + j] if op <= Op.AS_MISSING else 0.0
-                if single and flag == Rounding.BOTH:
-                    value = np.float64(np.float32(value))
-                for row in range(rows):
-                    x = _apply(op, table[uint64(row * stride + source)], value)
-                    table[uint64(row * stride + width + j)] = np.float32(x) if single else x
-        width, position, values, first_word = (
-            width + made,
+                value = values[j] if op <= Op.AS_MISSING else 0.0
+                _apply(
+                    op,
+                    source,
+                    np.float64(np.float32(value)) if single and flag == Rounding.BOTH else value,
+                    made,
+                )
+                for row in range(rows if single else 0):
+                    made[row] = np.float32(made[row])
+        width, position, used, first_word = (
+            width + n_made,
             sources + count,
-            values + n_values,
+            used + len(values),
             first_word + n_words,
         )
+    return True
 
 
 @helper
-def _descend(node: np.void, cell: int, table: Array, numbers: Array) -> int:
-    x = table[uint64(cell + (node.column >> 2))]
-    right = x > node.value
-    if node.column & at.CATEGORICAL:
-        members = int(node.value)
-        right = x == x and _search(numbers, members + 1, int(numbers[members]), x) < 0
-    return uint64(node.left) + uint64(right | ((x != x) & (node.column & at.MISSING_RIGHT != 0)))
+def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reached: Array) -> None:
+    """Take LANES rows down one tree together. Their steps do not wait for each other, nor on a branch."""
+    place = registers(LANES)
+    for lane in range(LANES):
+        place[lane] = root
+    for level in range(depth):
+        moved = uint64(0)
+        for lane in range(LANES):
+            node = nodes[place[lane]]
+            below = uint64(node.left) + uint64(
+                table[uint64(node.column >> 2) * uint64(span) + uint64(lane)] > node.value
+            )
+            moved, place[lane] = moved | (below ^ place[lane]), below
+        if level > 6 and not moved:
+            break
+    for lane in range(LANES):
+        reached[lane] = place[lane]
+
+
+@helper
+def _descend_with_care(
+    nodes: Array, root: int, numbers: Array, table: Array, span: int, reached: Array
+) -> None:
+    """Like `_descend`, for rows that may have missing values and trees that may split on categories."""
+    for lane in range(LANES):
+        reached[lane] = root
+    moved = True
+    while moved:
+        moved = False
+        for lane in range(LANES):
+            node = nodes[reached[lane]]
+            x = table[uint64(node.column >> 2) * uint64(span) + uint64(lane)]
+            right = x > node.value
+            if node.column & at.CATEGORICAL:
+                right = x == x and _search(numbers, int(node.value) + 1, int(numbers[int(node.value)]), x) < 0
+            below = uint64(node.left) + uint64(right | ((x != x) & (node.column & at.MISSING_RIGHT != 0)))
+            moved, reached[lane] = moved | (below != reached[lane]), below
 
 
 @helper
 def _add_trees(
-    code: Array, numbers: Array, nodes: Array, table: Array, rows: int, scores: Array, work: Array
+    code: Array, numbers: Array, nodes: Array, table: Array, rows: int, scores: Array, reached: Array
 ) -> None:
-    """Walk many (row, tree) pairs a few levels at a time, so that their memory reads overlap."""
-    stride, count, n_scores = code[at.WIDTH] + 1, code[at.TREES], code[at.SCORES]
-    header = code[at.HEAD_CODE] + 1 + code[code[at.HEAD_CODE]]
-    leaf_width, sizes = code[header], header + 3
-    place, cell, walking = work[0], work[1], work[2]
-    root, together, single = 0, WALKS // rows, numbers[code[at.HEAD_NUMBERS] + at.FLOAT32] != 0
-    for first in range(0, count, together):
-        last, active = min(first + together, count), 0
-        for tree in range(first, last):
-            for row in range(rows):
-                place[uint64(active)], cell[uint64(active)], walking[uint64(active)] = (
-                    root,
-                    row * stride,
-                    active,
+    """Tree by tree, in the model's own order, so that sums round and ties fall as they do there."""
+    span, count, sources = _span(rows), code[at.TREES], code[at.HEAD_CODE] + 1
+    header, has_missing = sources + code[sources - 1], False
+    leaf_width, sizes, root = code[header], header + 3, 0
+    single = numbers[code[at.HEAD_NUMBERS] + at.FLOAT32] != 0
+    for source in range(sources, header):
+        for x in window(table, code[source] * span, rows):
+            has_missing |= x != x
+    stops = window(table, code[at.WIDTH] * span, span)
+    for row in range(span):
+        stops[row] = -np.inf
+    for tree in range(count):
+        output, depth = code[sizes + count + tree], code[sizes + 2 * count + tree]
+        for first in range(0, rows, LANES):
+            if has_missing or depth < 0:
+                _descend_with_care(
+                    nodes, root, numbers, window(table, first, 0), span, window(reached, first, 0)
                 )
-                active += 1
-            root += code[sizes + tree]
-        while active:
-            left = 0
-            for i in range(active):
-                pair = walking[uint64(i)]
-                node = _descend(nodes[place[pair]], cell[pair], table, numbers)
-                node = _descend(nodes[node], cell[pair], table, numbers)
-                place[pair], walking[uint64(left)] = node, pair
-                left += nodes[node].left != node
-            active = left
-        for tree in range(first, last):  # in the model's own order, so that ties fall the same way
-            output = code[sizes + count + tree]
+            else:
+                _descend(nodes, root, depth, window(table, first, 0), span, window(reached, first, 0))
+        for k in range(leaf_width):
+            sums = window(scores, (output + k) * span, rows)
             for row in range(rows):
-                value = nodes[place[uint64((tree - first) * rows + row)]].value
-                if leaf_width == 1:
-                    value += scores[uint64(row * n_scores + output)]
-                    scores[uint64(row * n_scores + output)] = np.float32(value) if single else value
-                else:
-                    for k in range(leaf_width):
-                        scores[uint64(row * n_scores + output + k)] += numbers[uint64(int(value) + k)]
+                value = nodes[reached[row]].value
+                total = sums[row] + (value if leaf_width == 1 else numbers[uint64(int(value) + k)])
+                sums[row] = np.float32(total) if single else total
+        root += code[sizes + tree]
+
+
+@helper
+def _add_weighted(code: Array, numbers: Array, table: Array, rows: int, scores: Array, sizes: Array) -> None:
+    """Also adds up the terms' magnitudes, on which the rounding error depends."""
+    span, sources = _span(rows), code[at.HEAD_CODE] + 1
+    weight = code[at.HEAD_NUMBERS] + at.BASE + code[at.SCORES]
+    for k in range(code[at.SCORES]):
+        sums = window(scores, k * span, rows)
+        for source in range(sources, sources + code[sources - 1]):
+            column, factor, weight = window(table, code[source] * span, rows), numbers[weight], weight + 1
+            for row in range(rows):
+                sums[row] += column[row] * factor
+                sizes[row] += abs(column[row] * factor)
 
 
 @helper
@@ -225,6 +275,9 @@ def _answer(
         return DOUBTFUL if abs(scores[min(best, count - 1)] - runner_up) < error else 0
     if link == Link.VOTE:
         return REFUSED
+    doubt = (
+        DOUBTFUL if error > 1e-3 else 0
+    )  # of a float32 model: its slack for labels is 100 times its rounding
     total, top = 0.0, scores[best]
     for k in range(count):
         if link == Link.SOFTMAX:
@@ -239,7 +292,7 @@ def _answer(
     else:
         for k in range(count):
             out[labels[k]] = scores[k] if link == Link.SHARES else scores[k] / total
-    return REFUSED if link == Link.ONE_VS_REST and total == 0 else 0
+    return REFUSED if link == Link.ONE_VS_REST and total == 0 else doubt
 
 
 @kernel()
@@ -273,67 +326,83 @@ def score(
         if code_at[slot + 1] > code_at[slot]:
             widest = max(widest, all_code[code_at[slot] + at.WIDTH] + 1)
             most_scores = max(most_scores, all_code[code_at[slot] + at.SCORES])
-    tile = max(1, min(WALKS, starts[-1] - starts[0], TABLE // (widest + most_scores + 1)))
-    table, scores = np.empty(tile * widest, np.float64), np.empty(tile * most_scores, np.float64)
-    kinds, status = np.empty(widest, np.int64), np.empty(tile, np.int64)
-    work, errors = np.empty((3, WALKS), np.uint32), np.empty(tile, np.float64)
+    tile = max(1, min(TILE, starts[-1] - starts[0], TABLE // (widest + most_scores + 1)))
+    table, scores = (
+        np.zeros(_span(tile) * widest, np.float64),
+        np.zeros(_span(tile) * most_scores, np.float64),
+    )
+    sizes, own = np.zeros(tile, np.float64), np.zeros(most_scores, np.float64)
+    kinds, all_status, reached = (
+        np.zeros(widest, np.int64),
+        np.zeros(tile, np.int64),
+        np.zeros(_span(tile), np.uint64),
+    )
 
     for i in range(len(slots)):
         slot = slots[i]
         code = all_code[code_at[slot] : code_at[slot + 1]]
-        if len(code) == 0:
-            for j in range(starts[i], starts[i + 1]):
-                out_status[order[j]] = REFUSED
-            continue
         numbers = all_numbers[numbers_at[slot] : numbers_at[slot + 1]]
-        stride, n_scores, head = code[at.WIDTH] + 1, code[at.SCORES], code[at.HEAD_NUMBERS]
-        sources = code[at.HEAD_CODE] + 1
-        n_sources, own_labels = code[sources - 1], labels[label_set[slot]]
         for first in range(starts[i], starts[i + 1], tile):
             rows = min(tile, starts[i + 1] - first)
-            for column in range(len(input_kinds)):
-                kinds[column] = input_kinds[column]
+            targets, status, span, is_readable = (
+                order[first : first + rows],
+                all_status[:rows],
+                _span(rows),
+                len(code) > 0,
+            )
+            if is_readable:
+                for source in range(len(input_kinds)):
+                    kinds[source], column = input_kinds[source], window(table, source * span, rows)
+                    for row in range(rows):
+                        column[row] = matrix[source, uint64(targets[row])]
                 for row in range(rows):
-                    table[uint64(row * stride + column)] = matrix[column, uint64(order[uint64(first + row)])]
-            for row in range(rows):
-                table[row * stride + stride - 1], status[row] = -np.inf, 0
-                for k in range(n_scores):
-                    scores[row * n_scores + k] = numbers[head + at.BASE + k]
-            words = (letters, word_at, words_at[slot])
-            _run_steps(code, numbers, words, (text_letters, text_at), table, rows, kinds, status)
-            readable = True
-            for j in range(n_sources):
-                readable &= kinds[code[sources + j]] <= DOUBLE
+                    status[row], sizes[row] = 0, 1.0 if code[at.TREES] else 0.0
+                words = (letters, word_at, words_at[slot])
+                is_readable = _run_steps(code, numbers, words, (text_letters, text_at), table, kinds, status)
+                for j in range(code[code[at.HEAD_CODE]]):
+                    is_readable &= kinds[code[code[at.HEAD_CODE] + 1 + j]] <= DOUBLE
+            if not is_readable:
+                for target in targets:
+                    out_status[target] = REFUSED
+                continue
+
+            head, n_scores, link, scale = (
+                numbers[code[at.HEAD_NUMBERS] :],
+                code[at.SCORES],
+                code[at.LINK],
+                0.0,
+            )
+            for k in range(n_scores):
+                sums = window(scores, k * span, rows)
+                for row in range(rows):
+                    sums[row] = head[at.BASE + k]
             if code[at.TREES]:
                 _add_trees(
-                    code, numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]], table, rows, scores, work
+                    code, numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]], table, rows, scores, reached
                 )
-            scale = 0.0
+            else:
+                _add_weighted(code, numbers, table, rows, scores, sizes)
+            for k in range(n_scores):
+                sums = window(scores, k * span, rows)
+                for row in range(rows):
+                    sums[row] /= head[at.DIVISOR]
+                    if link == Link.IDENTITY:
+                        out[uint64(targets[row]), k] = sums[row]
+                        scale = scale if status[row] else max(scale, abs(sums[row]))
             for row in range(rows):
-                size = 1.0 if code[at.TREES] else 0.0
-                for k in range(n_scores):
-                    total, weights = (
-                        scores[uint64(row * n_scores + k)],
-                        head + at.BASE + n_scores + k * n_sources,
-                    )
-                    for j in range(0 if code[at.TREES] else n_sources):
-                        x = table[uint64(row * stride + code[uint64(sources + j)])]
-                        term = x * numbers[uint64(weights + j)]
-                        total, size = total + term, size + abs(term)
-                    total = scores[uint64(row * n_scores + k)] = total / numbers[head + at.DIVISOR]
-                    scale = max(scale, abs(total)) if status[row] == 0 else scale
-                errors[row] = size * numbers[head + at.SLACK]
-            link, cutoff = code[at.LINK], numbers[head + at.CUTOFF]
-            for row in range(rows):
-                target = order[first + row]
-                if link == Link.IDENTITY:
+                target, error = targets[row], sizes[row] * head[at.SLACK]
+                outcome = DOUBTFUL if error > TOLERANCE * scale else 0
+                if link != Link.IDENTITY:
                     for k in range(n_scores):
-                        out[uint64(target), k] = scores[uint64(row * n_scores + k)]
-                    outcome = DOUBTFUL if errors[row] > TOLERANCE * scale else 0
-                else:
-                    own = scores[row * n_scores : (row + 1) * n_scores]
-                    outcome = _answer(link, own, cutoff, errors[row], own_labels, proba, out[target])
-                if outcome or status[row] or not readable:
-                    out_status[target] = max(
-                        out_status[target], outcome, status[row], 0 if readable else REFUSED
+                        own[k] = scores[k * span + row]
+                    outcome = _answer(
+                        link,
+                        own[:n_scores],
+                        head[at.CUTOFF],
+                        error,
+                        labels[label_set[slot]],
+                        proba,
+                        out[target],
                     )
+                if outcome or status[row]:
+                    out_status[target] = max(out_status[target], outcome, status[row])

@@ -62,12 +62,13 @@ def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray) -> b
     if count < 0 or leaf_width < 1 or not 0 <= n_splits < n_nodes or sets > len(numbers):
         return False
     place = np.zeros(n_nodes, np.int64)  # where each stored node goes
+    level = np.zeros(n_nodes, np.int64)
     root = split = leaf = 0
     for tree in range(count):
         end, output = root + code[sizes + tree], code[sizes + count + tree]
         if end <= root or not 0 <= output <= code[at.SCORES] - leaf_width:
             return False
-        place[root], free = root, root + 1
+        place[root], free, depth, has_sets = root, root + 1, 0, False
         for stored in range(root, end):
             node, feature = nodes[place[stored]], code[features + stored]
             if stored > root and place[stored] == 0:
@@ -86,12 +87,15 @@ def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray) -> b
                 return False
             node.value = numbers[thresholds + split]
             if flag & at.CATEGORICAL:
-                node.value += sets
+                node.value, has_sets = node.value + sets, True
                 if not (node.value >= sets and 0 <= numbers[int(node.value)] < len(numbers) - node.value):
                     return False
             node.left, node.column = free, code[sources + feature] * 4 + flag
             place[left], place[right] = free, free + 1
-            free, split = free + 2, split + 1
+            level[left] = level[right] = level[stored] + 1
+            free, split, depth = free + 2, split + 1, max(depth, level[left])
+        # The stored features are not needed again, so their room holds each tree's depth, or -1 if it has sets.
+        code[features + tree] = -1 if has_sets else depth
         root = end
     return root == n_nodes and split == n_splits
 
