@@ -15,6 +15,7 @@ class Request:
     path: str
     headers: dict
     body: bytes
+    client_port: int
     answered: int = 0  # bytes in the body of the answer
 
 
@@ -47,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         size = int(self.headers.get("Content-Length", 0))
         headers = {name.lower(): value for name, value in self.headers.items() if name.lower() != "expect"}
-        request = Request(self.command, self.path, headers, self.rfile.read(size))
+        request = Request(self.command, self.path, headers, self.rfile.read(size), self.client_address[1])
         if headers.pop("transfer-encoding", None):  # as requests sends an empty file
             while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
                 request.body += chunk
