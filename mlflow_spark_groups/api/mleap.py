@@ -64,7 +64,7 @@ def export_mleap(
 
     Examples
     --------
-    >>> export_mleap(model, "s3://models/sales.zip", data=test, target="Sales", gate="r2 > 0.75")  # doctest: +SKIP
+    >>> export_mleap(model, "s3://models/a.zip", data=test, target="y", gate="r2 > 0.75")  # doctest: +SKIP
     """
     from mlflow_spark_groups.api.model import GroupedModel
 
@@ -194,14 +194,14 @@ def _export_groups(
     given = list(model)
     if unchecked := [key for key in given if key not in places]:
         raise InputError(
-            f"data has no rows for {len(unchecked):,} groups, such as {unchecked[0]!r}, so their bundles cannot "
-            "be checked. Give rows for every group, or export pack[key] one at a time."
+            f"data has no rows for {len(unchecked):,} groups, such as {unchecked[0]!r}, so their bundles "
+            "cannot be checked. Give rows for every group, or export pack[key] one at a time."
         )
     strays = len(rows) - sum(len(places[key]) for key in given)
     if strays or len(model.fallbacks):
         message = (
-            f"A folder holds only groups' own models. Left out {len(model.fallbacks):,} fallback model(s), and "
-            f"{strays:,} row(s) of data whose group has no model."
+            f"A folder holds only groups' own models. Left out {len(model.fallbacks):,} fallback model(s), "
+            f"and {strays:,} row(s) of data whose group has no model."
         )
         warnings.warn(message, GroupsWarning, stacklevel=3)
     keys = [key if len(spec.keys) > 1 else (key,) for key in given]

@@ -29,7 +29,12 @@ def tree_nodes(model: Any) -> list[list[dict[str, Any]]]:
     """Each tree's nodes in pre-order, as Spark saves them. Walking them would cost several calls a node."""
     from pyspark import SparkContext
 
-    mapper = SparkContext._jvm.com.fasterxml.jackson.databind.ObjectMapper()
+    jackson = SparkContext._jvm.com.fasterxml.jackson
+    mapper, visibility = jackson.databind.ObjectMapper(), jackson.annotation.JsonAutoDetect.Visibility
+    mapper.setVisibility(jackson.annotation.PropertyAccessor.FIELD, visibility.ANY)
+    mapper.setVisibility(
+        jackson.annotation.PropertyAccessor.GETTER, visibility.NONE
+    )  # a leaf's getter throws
     mapper.registerModule(_singleton("com.fasterxml.jackson.module.scala.DefaultScalaModule"))
     build = _singleton("org.apache.spark.ml.tree.DecisionTreeModelReadWrite$NodeData").build
     trees = model._java_obj.trees() if hasattr(type(model), "trees") else [model._java_obj]

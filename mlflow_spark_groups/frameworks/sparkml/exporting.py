@@ -108,7 +108,7 @@ def _collect(df: Any, names: Iterable[str | None], given: int) -> pd.DataFrame:
     rows = df.select(columns).toPandas()
     checking.require_rows(rows)
     if len(rows) < given:
-        message = f"The model skips {given - len(rows):,} of {given:,} rows, so the check and metrics leave them out."
+        message = f"The model skips {given - len(rows):,} of {given:,} rows, so they are not measured."
         warnings.warn(message, GroupsWarning, stacklevel=2)
     return rows
 

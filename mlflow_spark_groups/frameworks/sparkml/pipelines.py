@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,8 @@ class Schema:
         for name in types:
             if types[name] == "vector":
                 column = df[quoted(name)]
-                widths.update(
-                    {name: len(row[0]) for row in df.select(column).where(column.isNotNull()).take(1)}
-                )
+                if found := df.select(column).where(column.isNotNull()).take(1):
+                    widths[name] = len(found[0][0])
         return cls(types, widths)
 
 
@@ -168,17 +167,16 @@ def _min_max_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
 
 
 def _imputer(imputer: Any, schema: Schema) -> Iterator[Stage]:
-    surrogates = imputer.surrogateDF.first()
-    for place, (name, _) in enumerate(column_pairs(imputer)):
-        value = surrogates[name]
+    surrogates = cache(lambda: imputer.surrogateDF.first())  # a Spark job
+
+    def apply(builder: Builder, source: Columns, name: str) -> Columns:
+        value, kind = surrogates()[name], schema.types.get(name)
         # Spark casts the surrogate to the column's type.
-        if schema.types.get(name) in INTEGERS:
-            value = np.trunc(value)
-        elif schema.types.get(name) == "float":
-            value = np.float32(value)
-        yield _step(
-            imputer, 0, partial(stages.impute, marker=imputer.getMissingValue(), surrogate=value), place
-        )
+        value = np.trunc(value) if kind in INTEGERS else np.float32(value) if kind == "float" else value
+        return stages.impute(builder, source, imputer.getMissingValue(), value)
+
+    for place, (name, _) in enumerate(column_pairs(imputer)):
+        yield _step(imputer, 0, partial(apply, name=name), place)
 
 
 def _string_indexer(indexer: Any, schema: Schema) -> Iterator[Stage]:

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from tqdm.auto import tqdm
 
 from mlflow_spark_groups import metrics
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.internals import jvm
-from mlflow_spark_groups.pack import groups
-from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import Column
-from mlflow_spark_groups.pack.writer import Part, Shard, ShardWriter, store_shards
-from mlflow_spark_groups.scoring.own import PREDICTION
+from mlflow_spark_groups.pack.writer import Part, store_shards
 from mlflow_spark_groups.spark import frames, shipping
-from mlflow_spark_groups.spark.slicing import Chunk
-from mlflow_spark_groups.training import estimators, retraining
-from mlflow_spark_groups.training.fitter import describe_error
+from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.rows import FEWEST_PER_SIDE
 
 
 def adapt(df: Any, job: Job) -> Job:
