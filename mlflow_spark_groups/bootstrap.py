@@ -14,6 +14,7 @@ import stat
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,13 @@ def unpack(archive: bytes) -> Path:
     return folder
 
 
-def provide_package(archive: bytes) -> None:
+def provide_package(read_archive: Callable[[], bytes]) -> None:
     """Put the shipped package on the path, unless one is installed."""
     if importlib.util.find_spec(PACKAGE) is None:
-        sys.path.append(str(unpack(archive)))
+        sys.path.append(str(unpack(read_archive())))
         importlib.invalidate_caches()
 
 
 def _load_pyfunc(path: str) -> Any:
-    provide_package(Path(path, PACKAGE_ARCHIVE).read_bytes())
+    provide_package(Path(path, PACKAGE_ARCHIVE).read_bytes)
     return importlib.import_module(f"{PACKAGE}.flavor.pyfunc").load(path)

@@ -22,6 +22,10 @@ class TrainingError(GroupsError, RuntimeError):
     """A training job did not give enough models to keep."""
 
 
+class SparkJobError(GroupsError, RuntimeError):
+    """A Spark job failed, for a reason that is not a model's or a store's."""
+
+
 class ScoringError(GroupsError, ValueError):
     """A model could not be loaded, or refused its rows."""
 

@@ -54,3 +54,11 @@ def experiment(tracking_uri, tmp_path):
     created = mlflow.create_experiment(str(tmp_path), artifact_location=str(tmp_path / "artifacts"))
     yield mlflow.set_experiment(experiment_id=created)
     mlflow.end_run()
+
+
+@pytest.fixture
+def tiny_batches(spark):
+    """Arrow batches of 7 rows, so that groups span them."""
+    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "7")
+    yield
+    spark.conf.unset("spark.sql.execution.arrow.maxRecordsPerBatch")

@@ -79,7 +79,14 @@ def draft(
         spec = replace(spec, classes=classes, outputs=[label])
     files = {FUNCTIONS: pickling.dumps(dict(functions), whole.modules)} if functions else {}
     files |= {USER_CODE: archive} if archive and not spec.scoring_only else {}
-    libraries = {}
+    libraries, python = {}, earlier.manifest.python if earlier else None
+    if pickling.BYTECODE in whole.modules:
+        if python not in (None, pickling.PYTHON):
+            raise InputError(
+                f"base holds code for Python {python}, and this is {pickling.PYTHON}. Train without base."
+            )
+        python = pickling.PYTHON
+        whole.modules.remove(pickling.BYTECODE)
     if not spec.scoring_only:
         installed = (
             name
@@ -88,4 +95,4 @@ def draft(
         )
         libraries = (earlier.manifest.libraries if earlier else {}) | libraries_of(installed)
     table = groups.in_order(groups.join(whole.records), spec.keys)
-    return Draft(spec, table, whole.shards, whole.unpacked_bytes, libraries, facts, files)
+    return Draft(spec, table, whole.shards, whole.unpacked_bytes, libraries, python, facts, files)

@@ -51,13 +51,13 @@ def _resolve(uri: str) -> str:
         return uri
     import mlflow
 
-    from mlflow_spark_groups.internals.models import model_location, run_location
+    from mlflow_spark_groups.internals.models import literal, model_location, run_location
 
     try:
         if uri.startswith("runs:/"):
-            return _resolve(_logged_in_run(uri) or run_location(uri))
+            return _resolve(literal(_logged_in_run(uri) or run_location(uri)))
         if not mlflow.get_registry_uri().startswith(("databricks", "uc:")):
-            return _resolve(model_location(uri))
+            return _resolve(literal(model_location(uri)))
         copy = tempfile.mkdtemp(prefix="pack-")  # these registries hand out files, not a location
         atexit.register(shutil.rmtree, copy, ignore_errors=True)
         return mlflow.artifacts.download_artifacts(uri, dst_path=copy)

@@ -120,7 +120,7 @@ def log(build: Build, options: SaveOptions, arguments: dict[str, Any]) -> ModelI
     started: list[tuple[str, Store]] = []
 
     def save_model(path: str, mlflow_model: Model, **_: Any) -> None:
-        store = Store(mlflow_model.artifact_path)
+        store = Store(private.literal(mlflow_model.artifact_path))
         if store.list():
             raise InputError(
                 f"The logged model {mlflow_model.model_id} already has files. Leave out model_id."

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -20,6 +20,8 @@ import cloudpickle
 from mlflow_spark_groups.bootstrap import PACKAGE
 from mlflow_spark_groups.errors import ScoringError
 
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+BYTECODE = "<bytecode>"  # among the modules seen: the pickle holds code, which only this Python can run
 _SWITCHES = ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
 _ALWAYS_PRESENT = {PACKAGE, "pyspark", "py4j", "__main__", "__mp_main__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -48,8 +50,8 @@ class Pickler(cloudpickle.Pickler):
         if isinstance(obj, type | FunctionType):
             self.seen.add(obj.__module__ or "builtins")
             return super().reducer_override(obj)
-        if isinstance(obj, ModuleType):
-            self.seen.add(obj.__name__)
+        if isinstance(obj, ModuleType | CodeType):
+            self.seen.add(getattr(obj, "__name__", BYTECODE))
         return NotImplemented
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import yaml
 from mlflow.models.utils import _save_example
@@ -18,6 +19,11 @@ CONDA_FILE, PYTHON_ENV_FILE = "conda.yaml", "python_env.yaml"
 
 def no_autologging() -> AbstractContextManager[None]:
     return disable_autologging()
+
+
+def literal(location: str) -> str:
+    """MLflow reads percent escapes in an artifact location even if it is a plain path."""
+    return unquote(location) if location.startswith("/") else location
 
 
 def model_location(models_uri: str) -> str:

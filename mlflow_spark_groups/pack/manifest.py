@@ -83,6 +83,7 @@ class Manifest:
     ]  # per column (level, then keys): its value at each page's first row, as text
     counts: dict[str, int]  # groups by status, and `fallbacks`, `entries`, `compiled`
     libraries: dict[str, str]  # distribution -> version, for those that the pickles need
+    python: str | None  # the version whose bytecode the pickles hold, if they hold any
     facts: dict[str, str]  # how the pack was made, for people
 
     def file(self, name: str) -> File | None:

@@ -163,6 +163,7 @@ class Draft:
     shards: Sequence[File]
     unpacked_bytes: int
     libraries: dict[str, str]
+    python: str | None
     facts: dict[str, str]
     files: Mapping[str, bytes]  # a predict function, user code
 
@@ -191,7 +192,9 @@ def commit(store: Store, draft: Draft) -> tuple[Manifest, str]:
         "unpacked_bytes": draft.unpacked_bytes,
     }
     listed = [File.of(name, data) for name, data in files.items()]
-    manifest = Manifest(draft.spec, listed, list(draft.shards), pages, counts, draft.libraries, draft.facts)
+    manifest = Manifest(
+        draft.spec, listed, list(draft.shards), pages, counts, draft.libraries, draft.python, draft.facts
+    )
     data = manifest.to_bytes()
     store.put(MANIFEST, data)
     return manifest, digest(data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,8 +24,16 @@ def _entry(pack: Pack, number: int) -> entries.Entry:
 
 def _provide_code(pack: Pack) -> None:
     def unpack() -> tuple[Path, int]:
-        return bootstrap.unpack(pack.read_file(USER_CODE) or b""), sys.getsizeof("")
+        return bootstrap.unpack(pack.read_file(USER_CODE) or b""), _OVERHEAD
 
+    if pack.manifest.python not in (
+        None,
+        pickling.PYTHON,
+    ):  # another version's bytecode crashes the interpreter
+        raise ScoringError(
+            f"The pack holds code from a notebook or script for Python {pack.manifest.python}, and this is Python "
+            f"{pickling.PYTHON}. Use that version, or put the code in a module and log again with code_paths."
+        )
     if pack.manifest.file(USER_CODE):
         pickling.require_unpickling_allowed()
         code.activate(pack.cached(USER_CODE, unpack))

@@ -36,18 +36,17 @@ def _is_vector(df: Any, name: str) -> bool:
 def arrow_type(df: Any, name: str) -> pa.DataType:
     from pyspark.sql.pandas.types import to_arrow_type
 
+    declared = df.schema[name].dataType
     if _is_vector(df, name):
         return pa.list_(pa.float64())
-    try:
-        kind = to_arrow_type(df.schema[name].dataType)
-    except TypeError as error:
-        found = df.schema[name].dataType.simpleString()
-        raise InputError(
-            f"Column {name!r} has the type {found}, which Python cannot be given. Cast it."
-        ) from error
-    if pa.types.is_timestamp(kind) and kind.tz:
+    if declared.typeName() == "timestamp":
         return pa.timestamp("us", df.sparkSession.conf.get("spark.sql.session.timeZone"))
-    return kind
+    try:
+        return to_arrow_type(declared)
+    except (TypeError, AssertionError) as error:
+        raise InputError(
+            f"Column {name!r} has the type {declared.simpleString()}, which models cannot be given. Cast it."
+        ) from error
 
 
 def value_column(df: Any, name: str) -> Any:

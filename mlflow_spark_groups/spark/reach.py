@@ -79,9 +79,7 @@ def _send(spark: Any, pack: Pack) -> str:
     (scratch / name / "shards").mkdir(parents=True)
     for file in (*pack.manifest.files, *pack.manifest.shards):
         pack.store.download(file.name, scratch / name / file.name)
-    archive = shutil.make_archive(
-        str(scratch / name), "tar" if partitioning.context(spark) else "gztar", scratch / name
-    )
+    archive = shutil.make_archive(str(scratch / name), "zip", scratch / name)
     shutil.rmtree(scratch / name)
     if context := partitioning.context(spark):
         context.addArchive(f"{archive}#{name}")

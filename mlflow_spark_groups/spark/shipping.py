@@ -33,7 +33,7 @@ def ship(task: Task, user_code: bytes | None = None) -> Task:
             if "mlflow_spark_groups" not in sys.modules:
                 names: dict[str, Any] = {}
                 exec(loader, names)
-                names["provide_package"](archive)
+                names["provide_package"](lambda: archive)
             yield from importlib.import_module("mlflow_spark_groups.spark.shipping").run(*arguments, batches)
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
@@ -68,4 +68,5 @@ def plain_errors() -> Iterator[None]:
             raise getattr(errors, ours[-1][0], errors.DamagedPackError)(ours[-1][1]) from None
         causes = _PYTHON_ERROR.findall(text) if "Traceback" in text else []
         cause = causes[-1] if causes else re.split(r"\n\s+at |\nDriver stacktrace|\nJVM stacktrace", text)[0]
-        raise errors.TrainingError(f"The Spark job failed: {cause.strip()}") from None
+        cause = cause.rpartition("most recent failure: ")[2].strip()
+        raise errors.SparkJobError(f"The Spark job failed: {cause}") from None

@@ -30,7 +30,7 @@ def same(ours: Any, own: Any) -> bool:
             return all(same(ours[name], own[name]) for name in own.dtype.names)
         if own.dtype.kind != "f":
             return same(ours.tolist(), own.tolist()) if own.dtype == object else np.array_equal(ours, own)
-        scale = np.abs(own[np.isfinite(own)]).max(initial=0)
+        scale = np.abs(own[np.isfinite(own)]).max(initial=1e-5)  # an array of zeros may hold rounding noise
         return np.allclose(ours, own, rtol=0, atol=1e-9 * scale, equal_nan=True)
     if isinstance(own, Real):
         return bool(

@@ -1,0 +1,132 @@
+"""Each fast path gives the estimator that ``fit`` does."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone, is_classifier
+from sklearn.ensemble import (
+    ExtraTreesClassifier,
+    ExtraTreesRegressor,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
+from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
+from sklearn.svm import SVR
+
+from mlflow_spark_groups.training import fast
+from mlflow_spark_groups.training.fast import checked, forests, solvers
+from mlflow_spark_groups.training.fast.checked import same
+from tests.support.data import assert_close, fit_each, predict_each, sales, trained
+
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment"), pytest.mark.filterwarnings("ignore")]
+FEATURES = ["a", "b", "c", "n"]
+QUIRKS = [
+    lambda X: X,
+    lambda X: X.assign(b=0.1),
+    lambda X: X.assign(b=3.0),
+    lambda X: X.assign(b=2 * X.a),
+    lambda X: X.assign(b=X.a + 1e-7 * X.c),
+    lambda X: X.assign(a=X.a * 1e4, b=X.b * 1e-3),
+    lambda X: X.assign(a=1.7e9 + X.a),
+    lambda X: X.assign(a=1.7e9 + 0.1),
+    lambda X: X * 0 + 1,
+    lambda X: X.assign(a=1e3 + X.a),
+]
+
+
+def awkward(seed):
+    """Groups of one row, of fewer rows than features, with constant, collinear and badly scaled columns."""
+    random, parts = np.random.default_rng(seed), []
+    for quirk in [QUIRKS[0]] * 4 + QUIRKS:
+        for count in (1, 2, 4, 5, 30):
+            X = pd.DataFrame(random.normal(size=(count, 3)), columns=FEATURES[:3]).assign(
+                n=random.integers(0, 5, count)
+            )
+            parts.append(quirk(X).assign(store=len(parts), sales=X.a - X.c + random.normal(size=count)))
+    return pd.concat(parts, ignore_index=True)
+
+
+@pytest.fixture
+def fitters(monkeypatch):
+    made, make = [], fast.fitter
+    monkeypatch.setattr(fast, "fitter", lambda *arguments: made.append(make(*arguments)) or made[-1])
+    return made
+
+
+LINEAR = [
+    Ridge(random_state=0),
+    Ridge(1e-3, fit_intercept=False, random_state=0),
+    LinearRegression(),
+    LinearRegression(fit_intercept=False),
+]
+SCALERS = [
+    StandardScaler(),
+    StandardScaler(with_mean=False),
+    StandardScaler(with_std=False),
+    MinMaxScaler((-1, 2)),
+    MaxAbsScaler(),
+]
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        *LINEAR,
+        *(make_pipeline(scaler, model) for scaler in SCALERS for model in LINEAR[::2]),
+        RandomForestRegressor(3, max_depth=4, min_samples_leaf=2, oob_score=True, random_state=1),
+        RandomForestRegressor(3, bootstrap=False, max_features="sqrt", ccp_alpha=0.01, random_state=1),
+        RandomForestClassifier(3, oob_score=True, criterion="entropy", random_state=2),
+        ExtraTreesRegressor(3, max_leaf_nodes=5, random_state=3),
+        ExtraTreesClassifier(3, bootstrap=True, random_state=4),
+        make_pipeline(RobustScaler(), Lasso(0.1, random_state=0)),
+        SVR(),
+    ],
+    ids=lambda estimator: "".join(repr(estimator).split()),
+)
+def test_the_model_equals_the_estimators_own(estimator, fitters, request, monkeypatch):
+    monkeypatch.setattr(checked, "SLOW_FIT", 60)  # a busy machine must not decide which path is tested
+    df = awkward(seed=len(request.node.name))
+    if is_classifier(estimator):
+        df["sales"] = np.array(["low", "mid", "high"])[np.digitize(df.sales, [-1, 1])]
+    model = trained(df, estimator)
+    (fitter,) = fitters
+    assert getattr(fitter, "_trusted", True) and getattr(fitter, "_stamped", fitter._taken) > 0, (
+        "no fast path"
+    )
+    assert fitter._make is not None, "the fast path stepped aside"
+    for key, rows in df.groupby("store"):
+        own = clone(estimator).fit(rows[FEATURES], rows.sales)
+        assert same(model[key], own), key
+        new = rows.assign(c=rows.c + 0.5)
+        if is_classifier(own):
+            assert model.predict(new).tolist() == own.predict(new[FEATURES]).tolist()
+        else:
+            assert_close(model.predict(new), own.predict(new[FEATURES]))
+
+
+def test_the_comparison_sees_small_differences():
+    first, second = (fit_each(sales(1), RandomForestRegressor(2, random_state=0))[0] for _ in range(2))
+    assert same(first, second)
+    second.estimators_[1].tree_.value[-1] += 1e-6
+    assert not same(first, second)
+    assert not same(Ridge(), LogisticRegression()) and not same(Ridge(), Ridge(alpha=2.0))
+
+
+@pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
+def test_a_fast_path_that_disagrees_with_the_library_steps_aside(estimator, monkeypatch):
+    ridge, draws = solvers._ridge, forests.Shortcut._draws
+    monkeypatch.setattr(solvers, "_ridge", lambda model, X, y: ridge(model, X, y * 1.000001))
+    monkeypatch.setattr(forests.Shortcut, "_draws", lambda self, rows: draws(self, rows)[::-1])
+    df = sales(30, 20)
+    assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
+
+
+def test_a_subclass_is_fitted_and_called_as_it_is():
+    class Doubled(Ridge):
+        def predict(self, X):
+            return 2 * super().predict(X)
+
+    df = sales(20, 10)
+    assert_close(trained(df, Doubled()).predict(df), 2 * predict_each(fit_each(df, Ridge()), df))

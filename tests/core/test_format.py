@@ -1,0 +1,169 @@
+"""A pack is whole, lazy and self-contained, or it does not load."""
+
+import itertools
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.svm import SVR
+
+import mlflow_spark_groups as sg
+from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.pack import cache, writer
+from mlflow_spark_groups.pack.manifest import digest
+from mlflow_spark_groups.storage.store import Store
+from tests.support.data import assert_close, fit_each, predict_each, sales, saved
+
+pytestmark = pytest.mark.core
+DATA = sales()
+MODELS = fit_each(DATA, RandomForestRegressor(3, random_state=0)) | {5: fit_each(DATA, SVR())[5]}
+
+
+class Ballast:
+    def __init__(self, seed, size):
+        self.seed, self.weight = seed, np.random.default_rng(seed).bytes(size)
+
+    def predict(self, rows):
+        return np.full(len(rows), float(self.seed))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    saved(MODELS, path := tmp_path_factory.mktemp("original"))
+    return path
+
+
+@pytest.fixture
+def pack(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "copy")
+
+
+def shard_of(pack):
+    return next(pack.glob("shards/*.parquet"))
+
+
+def rewrite_manifest(pack, change):
+    manifest, model = (
+        json.loads((pack / "manifest.json").read_text()),
+        yaml.safe_load((pack / "MLmodel").read_text()),
+    )
+    change(manifest)
+    (pack / "manifest.json").write_text(json.dumps(manifest))
+    model["flavors"][sg.FLAVOR_NAME]["manifest_checksum"] = digest((pack / "manifest.json").read_bytes())
+    (pack / "MLmodel").write_text(yaml.safe_dump(model))
+
+
+def test_a_copy_loads_and_its_shards_open_in_any_tool(pack):
+    assert_close(sg.load_model(pack).predict(DATA), predict_each(MODELS, DATA))
+    assert sg.verify(pack).ok
+    table, index = pq.read_table(shard_of(pack)), pd.read_parquet(pack / "groups.parquet").set_index("key0")
+    assert pickle.loads(table["model"][index.entry[5]].as_py()).n_support_ == MODELS[5].n_support_
+
+
+@given(sizes=st.lists(st.integers(0, 500_000), min_size=1, max_size=8), cuts=st.lists(st.integers(0, 8)))
+def test_entries_come_back_in_order_from_capped_shards(sizes, cuts):
+    table = entries.to_table(
+        [entries.Entry("pickle", None, (), Ballast(i, size).weight) for i, size in enumerate(sizes)]
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_SPARK_GROUPS_SHARD_MB", "1")
+        shards, edges = writer.ShardWriter(part := writer.Part(), False), sorted({0, *cuts, 8})
+    written = [s for a, b in itertools.pairwise(edges) for s in shards.add(table[a:b])] + list(shards.close())
+    files = [pq.ParquetFile(pa.BufferReader(shard.data)) for shard in written]
+    assert pa.concat_tables(file.read() for file in files).to_pylist() == table.to_pylist()
+    assert [[f.metadata.row_group(i).num_rows for i in range(f.num_row_groups)] for f in files] == [
+        s.blocks for s in part.shards
+    ]
+    assert all(len(shard.data) < 2**20 + writer.BLOCK + max(sizes) for shard in written)
+
+
+@given(
+    name=st.sampled_from(["shards/*", "groups.parquet", "manifest.json"]),
+    place=st.floats(0, 0.9999),
+    bit=st.integers(0, 7),
+)
+def test_any_flipped_bit_is_reported_by_name(original, tmp_path_factory, name, place, bit):
+    pack = shutil.copytree(original, tmp_path_factory.mktemp("flipped") / "pack")
+    sg.load_model(pack).predict(DATA)  # what is cached must not hide the damage
+    file = next(pack.glob(name))
+    data = bytearray(file.read_bytes())
+    data[int(place * len(data))] ^= 1 << bit
+    file.write_bytes(data)
+    with pytest.raises(sg.GroupsError, match=f"{file.name}|format version"):
+        sg.load_model(pack).predict(DATA)
+    if name != "manifest.json":
+        assert list(sg.verify(pack).damaged) == [file.relative_to(pack).as_posix()]
+
+
+@pytest.mark.parametrize(
+    ("harm", "reason"),
+    [(lambda p: p.unlink(), "is missing"), (lambda p: p.write_bytes(b"PAR1"), "has 4 bytes")],
+)
+def test_a_missing_or_short_shard_stops_the_load(pack, harm, reason):
+    harm(shard := shard_of(pack))
+    with pytest.raises(sg.GroupsError, match=f"{shard.name} .* {reason}.*Restore"):
+        sg.load_model(pack)
+    assert reason in sg.verify(pack).damaged[f"shards/{shard.name}"]
+
+
+@pytest.mark.parametrize(
+    "name", ["../other/shards/x.parquet", "/etc/passwd", "s3://bucket/x", "shards/../MLmodel"]
+)
+def test_a_manifest_cannot_point_outside_its_pack(pack, name):
+    rewrite_manifest(pack, lambda manifest: manifest["shards"][0].update(name=name))
+    with pytest.raises(sg.GroupsError, match="cannot be a file of a pack"):
+        sg.load_model(pack)
+
+
+def test_a_newer_format_says_to_upgrade(pack):
+    rewrite_manifest(pack, lambda manifest: manifest.update(format=2))
+    with pytest.raises(sg.GroupsError, match="format version 2.*Upgrade"):
+        sg.load_model(pack)
+
+
+def test_a_stray_shard_is_reported_and_never_read(pack):
+    (pack / "shards" / f"{'0' * 32}.parquet").write_bytes(b"late")
+    assert_close(sg.load_model(pack).predict(DATA), predict_each(MODELS, DATA))
+    assert sg.verify(pack).ok and sg.verify(pack).strays == [f"shards/{'0' * 32}.parquet"]
+
+
+def test_a_folder_that_is_not_empty_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(sg.GroupsError, match="not an empty folder"):
+        saved(MODELS, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_one_key_reads_one_block_and_a_machine_downloads_it_once(s3_bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_SPARK_GROUPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("MLFLOW_SPARK_GROUPS_CACHE_MB", "8")
+    monkeypatch.setattr(cache, "disk", type(cache.disk)())
+    saved(((i, Ballast(i, 200_000)) for i in range(100)), tmp_path / "pack", features=["x"])
+    Store(uri := f"s3://{s3_bucket}/pack").put_folder(tmp_path / "pack")
+    fetched, read = [], Store.read
+    monkeypatch.setattr(
+        Store, "read", lambda self, *range_: fetched.append(range_[-1]) or read(self, *range_)
+    )
+
+    def in_a_new_process():
+        monkeypatch.setattr(cache, "memory", type(cache.memory)())
+        fetched.clear()
+        assert sg.load_model(uri)[42].seed == 42
+        return sum(fetched)
+
+    assert 0 < in_a_new_process() < 2_000_000
+    assert in_a_new_process() == 0
+    for chunk in (tmp_path / "cache" / "pack-chunks").iterdir():
+        chunk.write_bytes(b"rot")
+    assert in_a_new_process() > 0
+    assert [own.seed for own in sg.load_model(uri).values()] == list(range(100))
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) <= 8 << 20

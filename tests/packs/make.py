@@ -1,0 +1,106 @@
+"""Makes the packs that every later release must still open: ``python -m tests.packs.make``.
+
+Run it once, when a format version is new. The expected predictions are those of the models themselves.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import SVR
+
+import mlflow_spark_groups as sg
+from mlflow_spark_groups.pack.manifest import FORMAT
+from tests.support.data import FEATURES, fit_each, predict_each, sales
+
+DATA = sales(2, 30).assign(kind=lambda d: np.where(d.promo > 0, "a", "b"))
+ROWS = DATA[:8].drop(columns="sales")
+
+
+def fitted():
+    from lightgbm import LGBMRegressor
+    from xgboost import XGBRegressor
+
+    encoders = make_column_transformer((OneHotEncoder(), ["kind"]), (StandardScaler(), FEATURES))
+    forests = fit_each(DATA, RandomForestRegressor(2, max_depth=3))
+    yield "linear", fit_each(DATA, make_pipeline(encoders, Ridge()), [*FEATURES, "kind"]), {}
+    yield "forest", forests, {}
+    yield "scoring_only", forests, {"scoring_only": True}
+    yield "classifier", fit_each(DATA.assign(sales=DATA.kind), RandomForestClassifier(2, max_depth=2)), {}
+    yield (
+        "histograms",
+        fit_each(DATA, HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=5, max_bins=8)),
+        {},
+    )
+    yield "lightgbm", fit_each(DATA, LGBMRegressor(n_estimators=2, min_child_samples=5, verbose=-1)), {}
+    yield "xgboost", fit_each(DATA, XGBRegressor(n_estimators=2, max_depth=2)), {}
+    yield "pickle", fit_each(DATA, SVR()), {}
+
+
+def others(folder, scratch):
+    import torch
+    from pyspark.ml import Pipeline, feature, regression
+    from pyspark.sql import SparkSession
+
+    mlflow.set_tracking_uri(f"sqlite:///{scratch}/mlflow.db")
+    mlflow.set_experiment(experiment_id=mlflow.create_experiment("packs", f"{scratch}/artifacts"))
+    info = sg.train(
+        DATA[DATA.store == 0], Ridge(), group_by="store", target="sales", features=FEATURES, fallback=True
+    )
+    sg.save_model(sg.load_model(info.model_uri), folder / "fallback")
+    yield "fallback", fit_each(DATA, Ridge())[0].predict(ROWS[FEATURES])
+
+    (scratch / "kept_line.py").write_text("def predict(slope, rows):\n    return slope * rows.price\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(scratch)
+        from kept_line import predict
+
+        options = {"features": ["price"], "predict": predict, "code_paths": [scratch / "kept_line.py"]}
+        sg.save_model({0: 2.0, 1: 3.0}, folder / "function", group_by="store", **options)
+    yield "function", ROWS.price * (2 + ROWS.store)
+
+    network = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU(), torch.nn.Linear(3, 1))
+    sg.save_model(network, folder / "torch", features=FEATURES)
+    yield "torch", network(torch.tensor(ROWS[FEATURES].to_numpy(np.float32))).detach().numpy()[:, 0]
+
+    with SparkSession.builder.master("local[1]").getOrCreate() as spark:
+        stages = [
+            feature.VectorAssembler(inputCols=FEATURES, outputCol="features"),
+            regression.DecisionTreeRegressor(labelCol="sales", maxDepth=2),
+        ]
+        model = Pipeline(stages=stages).fit(spark.createDataFrame(DATA))
+        expected = model.transform(spark.createDataFrame(ROWS)).toPandas().prediction
+        sg.save_model(model, folder / "sparkml")
+        sg.export_mleap(model, str(scratch / "bundle.zip"), data=spark.createDataFrame(DATA))
+    sg.save_model(sg.load_mleap(str(scratch / "bundle.zip")), folder / "mleap")
+    yield from (("sparkml", expected), ("mleap", expected))
+
+
+def main():
+    folder = Path(__file__).with_name(f"v{FORMAT}")
+    folder.mkdir()  # fails if the version has its packs: they are never made again
+    expected = {}
+    for name, models, options in fitted():
+        sg.save_model(models, folder / name, group_by="store", **options)
+        expected[name] = predict_each(models, ROWS, list(models[0].feature_names_in_))
+    with tempfile.TemporaryDirectory() as scratch:
+        expected |= dict(others(folder, Path(scratch)))
+    for unread in ("code/*.zip", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
+        for path in folder.glob(f"*/{unread}"):
+            path.unlink()
+    answers = {name: np.asarray(values).tolist() for name, values in expected.items()}
+    (folder / "expected.json").write_text(
+        json.dumps({"rows": ROWS.to_dict("list"), "predictions": answers}) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    main()
