@@ -66,7 +66,7 @@ def export_mleap(
     --------
     >>> export_mleap(model, "s3://models/a.zip", data=test, target="y", gate="r2 > 0.75")  # doctest: +SKIP
     """
-    from mlflow_spark_groups.api.model import GroupedModel
+    from mlflow_spark_groups.api.model import GroupedModel, pack_of
 
     if gate is not None:
         if target is None:
@@ -75,6 +75,8 @@ def export_mleap(
     frames.is_spark(data)
     features = as_names("features", features)
     if isinstance(model, GroupedModel):
+        if pack_of(model).spec.has_predict:
+            raise InputError("This pack has a predict function, which no bundle can hold. Export pack[key].")
         if model.group_by:
             return _export_groups(model, Store(uri), data, target, gate)
         model, features = model[()], model.features
@@ -183,10 +185,6 @@ def _export_groups(
     if present := store.list():
         raise InputError(f"{store} is not empty: it holds {min(present)!r}. Export to a new or empty folder.")
     spec = pack_of(model).spec
-    if spec.has_predict:
-        raise InputError(
-            "This pack has a predict function, which no bundle can hold. Export pack[key] instead."
-        )
     rows = _collect(data, [*names(spec.keys), *model.features, target])
     places: dict[Any, list[int]] = {}
     for row, key in enumerate(keyed.to_python([keyed.canonical(rows[own.name], own) for own in spec.keys])):

@@ -31,7 +31,7 @@ def portable(program: Program) -> Program:
         if step.op == Op.REQUIRE and step.flag & Require.NOT_NAN
         for column in step.sources
     }
-    sources, copies = list(head.sources), []
+    sources, copies = list(head.sources), list[int]()
     order = np.argsort(trees.feature, kind="stable")
     bounds = np.searchsorted(trees.feature[order], np.arange(len(sources) + 1))
     for place, column in enumerate(head.sources):

@@ -127,9 +127,9 @@ def one_hot(builder: Builder, source: Columns, size: int, keep: bool, drop_last:
 
 
 def _codes_of(builder: Builder, column: int) -> np.ndarray | None:
-    """Every value that a column can hold, if a lookup made it."""
+    """Every value that a column can hold, if a recent lookup made it. It only saves a step."""
     end = builder.width
-    for step in reversed(builder.steps):
+    for step in reversed(builder.steps[-256:]):
         end -= step.width
         if end <= column:
             return step.values[step.values != REFUSE] if step.op == Op.LOOKUP else None

@@ -109,7 +109,7 @@ def _write_trees(nodes: Nodes, head: Head, trees: Trees, ports: _Ports) -> None:
 
     if head.link == Link.LOGISTIC:
         share = _sigmoid(head.cutoff)
-        extra = {"thresholds": [1 - share, share]} if head.cutoff else {}
+        extra: dict[str, Any] = {"thresholds": [1 - share, share]} if head.cutoff else {}
         boosted("gbt_classifier", 0, 0.5, ports.outputs, num_classes=2, **extra)  # p = sigmoid(2 m)
     elif head.link == Link.SOFTMAX:
         if scores < 3 or leaf_width > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,11 @@ from mlflow_spark_groups.pack.columns import Column, names
 # The columns of the frames that a recipe takes, beside `feature(i)`.
 TRUTH, WEIGHT = "__truth", "__weight"
 MOST_CLASSES = 100  # Spark ML's own limit
+_PARSERS: dict[str, Callable[[str], Any]] = {  # from a string indexer's label back to the column's type
+    "string": str,
+    "boolean": lambda label: label == "true",
+    **dict.fromkeys(pipelines.INTEGERS, int),
+}
 
 
 def feature(place: int) -> str:
@@ -114,8 +119,7 @@ class Recipe:
             raise ValueError(
                 f"a stage reads the target {self._target!r}, and not to index a classifier's labels"
             )
-        parsers = {"string": str, "boolean": "true".__eq__, **dict.fromkeys(pipelines.INTEGERS, int)}
-        return list(map(parsers.get(kind, float), indexed[1]))
+        return list(map(_PARSERS.get(kind, float), indexed[1]))
 
     def _bundle(self, model: Any, types: dict[str, str], classes: list[Any]) -> Bundle:
         own = {name: self._features[place] for place, name in self._names.items()}

@@ -71,7 +71,7 @@ def outside_columns(parts: list[Any]) -> list[str]:
 
 
 def stages_of(model: Any, schema: Schema | None = None) -> list[Stage]:
-    schema, found = schema or Schema(), []
+    schema, found = schema or Schema(), list[Stage]()
     schema = Schema(schema.types, dict(schema.widths))
     for member in members(model):
         kind = type(member)
@@ -173,7 +173,7 @@ def _imputer(imputer: Any, schema: Schema) -> Iterator[Stage]:
         value, kind = surrogates()[name], schema.types.get(name)
         # Spark casts the surrogate to the column's type.
         value = np.trunc(value) if kind in INTEGERS else np.float32(value) if kind == "float" else value
-        return stages.impute(builder, source, imputer.getMissingValue(), value)
+        return stages.impute(builder, source, imputer.getMissingValue(), float(value))
 
     for place, (name, _) in enumerate(column_pairs(imputer)):
         yield _step(imputer, 0, partial(apply, name=name), place)

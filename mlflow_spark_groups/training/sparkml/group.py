@@ -58,7 +58,7 @@ class Group:
         name, fit, scores = max(attempts, key=lambda attempt: _merit(attempt[2]))
 
         prefix = groups.METRIC + ("" if options.test_size else "train_")
-        facts = {prefix + metric: float(values[0]) for metric, values in scores.items()}
+        facts: dict[str, Any] = {prefix + metric: float(values[0]) for metric, values in scores.items()}
         facts |= {"candidate": name, "sampled": rows.size < given.size, "fit_rows": training.size}
         if job.gate and self._level == len(job.spec.keys) and not job.gate.passes(scores).all():
             reason = f"Missed the gate {job.gate.text}: {job.gate.figures(scores)}"
