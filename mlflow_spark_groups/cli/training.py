@@ -11,7 +11,7 @@ import click
 from mlflow_spark_groups.cli.estimators import build_estimator
 from mlflow_spark_groups.cli.examining import show_logged
 from mlflow_spark_groups.cli.options import Names, csv_options, json_option, logging_options, logging_run
-from mlflow_spark_groups.cli.sessions import spark_session
+from mlflow_spark_groups.cli.sessions import read_parquet, spark_session, to_spark
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -71,7 +71,7 @@ def train(
           --order-by day --test-size 0.2 --gate 'r2 > 0.75' --fallback --register sales
     """
     from mlflow_spark_groups.api import training
-    from mlflow_spark_groups.cli import files, sessions
+    from mlflow_spark_groups.cli import files
 
     candidates = {text: build_estimator(text) for text in estimator}
     first = candidates[estimator[0]]
@@ -79,9 +79,9 @@ def train(
     table = None if spark_reads else _read(data, first, delimiter, decimal, options)
     with spark_session() if spark else nullcontext() as session, logging_run(experiment):
         if table is None:
-            rows = sessions.read_parquet(session, data)
+            rows = read_parquet(session, data)
         else:
-            rows = sessions.to_spark(session, table) if spark else files.to_pandas(table)
+            rows = to_spark(session, table) if spark else files.to_pandas(table)
         info = training.train(rows, candidates if len(candidates) > 1 else first, **options)
     show_logged(info, as_json)
 

@@ -70,13 +70,16 @@ def _details(rows: pa.Table, groups: Groups) -> dict[str, pa.ChunkedArray]:
         "level": not groups.is_group.all(),
         "status": True,
         "rows": pc.count(rows["rows"]).as_py(),
-        "fit_rows": pc.any(pc.not_equal(rows["fit_rows"], rows["rows"])).as_py(),
-        "unlabelled_rows": pc.max(rows["unlabelled_rows"]).as_py(),
-        "sampled": pc.any(rows["sampled"]).as_py(),
     }
     details = {name: rows[name] for name, shown in says.items() if shown}
     for name in groups.metrics:
         details[name] = pa.array(rounded(floats(rows[METRIC + name])), from_pandas=True)
+    says = {
+        "fit_rows": pc.any(pc.not_equal(rows["fit_rows"], rows["rows"])).as_py(),
+        "unlabelled_rows": pc.max(rows["unlabelled_rows"]).as_py(),
+        "sampled": pc.any(rows["sampled"]).as_py(),
+    }
+    details |= {name: rows[name] for name, shown in says.items() if shown}
     if pc.count_distinct(rows["origin"]).as_py() > 1:
         details["origin"] = clipped(rows["origin"])
     for name in ("candidate", "params", "error"):
