@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +12,7 @@ from mlflow_spark_groups.cli.files import Sheet
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.manifest import Spec
 
-Column = pa.ChunkedArray
+Column: TypeAlias = pa.ChunkedArray
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|nan|null|none)$"
 _INTEGER = r"^(0|-?[1-9]\d*)$"

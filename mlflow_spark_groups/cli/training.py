@@ -104,7 +104,7 @@ def _read(
     cells.refuse_totals()
     # Only a pipeline can have a step that encodes text.
     is_pipeline = any(name.endswith("steps") for name in getattr(estimator, "get_params", dict)())
-    readers = (
+    readers: dict[str, Any] = (
         dict.fromkeys(order, cells.order)
         | dict.fromkeys(features, cells.measure if is_pipeline else cells.number)
         | dict.fromkeys(weight, cells.number)

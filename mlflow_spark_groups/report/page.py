@@ -56,7 +56,7 @@ def _counts(groups: Groups) -> str:
     others = {
         "fallback models": (~own & groups.status["ok"]).sum(),
         "rows": np.nansum(groups.rows[own]),
-        "rows without a target": pc.sum(groups.table["unlabelled_rows"].filter(own)).as_py(),
+        "with no target": pc.sum(groups.table["unlabelled_rows"].filter(own)).as_py(),
         "groups sampled": (flags(groups.table["sampled"]) & own).sum(),
     }
     tiles += [("", f"{count:,.0f}", label) for label, count in others.items() if count]
