@@ -6,6 +6,7 @@ build of MLeap's source. Scala and Spark's linear algebra come from PySpark 4.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -17,6 +18,8 @@ import pandas as pd
 
 VERSION = "0.25.2"
 CACHE = Path(__file__).parents[2] / ".cache" / f"mleap-{VERSION}"
+# Maven's words for a fresh miss, and for one that it remembers.
+ABSENT = re.compile(r"Could not find artifact ml\.combust\.mleap|ml\.combust\.mleap\S+ was not found in")
 POM = f"""<project><modelVersion>4.0.0</modelVersion>
 <groupId>local</groupId><artifactId>oracle</artifactId><version>1</version>
 <dependencies><dependency>
@@ -54,7 +57,7 @@ def _fetch():
             Path(work, "pom.xml").write_text(POM)
             goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=jars"]
             done = subprocess.run(["mvn", "-B", "-q", *goal], cwd=work, capture_output=True, text=True)
-            if "Could not find artifact ml.combust.mleap" in done.stdout:
+            if ABSENT.search(done.stdout):
                 raise Unavailable(
                     f"Maven's repository has no MLeap {VERSION}; set MLEAP_JARS to a build of it"
                 )
