@@ -20,7 +20,7 @@ use_environment() {
   source "$folder/bin/activate"
   wanted="$* $(cksum <setup.py)"
   if ! grep -qxF -- "$wanted" "$folder/installed" 2>/dev/null; then
-    if command -v uv >/dev/null; then UV_NATIVE_TLS=1 uv pip install --quiet "$@"; else pip install "$@"; fi
+    if command -v uv >/dev/null; then UV_NATIVE_TLS=1 uv pip install --quiet --compile-bytecode "$@"; else pip install "$@"; fi
     echo "$wanted" >>"$folder/installed"
   fi
 }

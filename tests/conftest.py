@@ -17,6 +17,7 @@ os.environ.update(
     PYSPARK_PYTHON=sys.executable,
     PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the many processes that tests start would each compile anew
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -122,7 +122,7 @@ def _pairs(models: Any, keys: list[str]) -> Iterable[tuple[Any, Any]]:
         if keys:
             raise InputError(f"group_by is {keys}, but this is one model. Pass a dict from key to model.")
         return [((), models)]
-    if not keys:
+    if not keys and getattr(models, "group_by", None) != []:
         raise InputError("Several models need group_by: the names of the columns that their keys stand for.")
     return models.items() if isinstance(models, Mapping) else _checked(models)
 

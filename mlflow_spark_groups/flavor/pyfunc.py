@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 
-from mlflow_spark_groups.errors import InputError, ScoringError
+from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
 from mlflow_spark_groups.flavor.mlmodel import open_pack
 from mlflow_spark_groups.internals import workers
+from mlflow_spark_groups.internals.models import is_evaluating, is_serving
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.routing import score
 from mlflow_spark_groups.storage.environment import prepare_home
@@ -26,6 +28,14 @@ class PackAsPyfunc:
         self._pack, self._on_spark = pack, workers.in_spark_worker()
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> Any:
+        try:
+            return self._predict(model_input, (params or {}).get("on_unknown"))
+        except GroupsError as error:
+            if is_serving():  # the server hides the text of any other exception
+                raise MlflowException.invalid_parameter_value(str(error)) from error
+            raise
+
+    def _predict(self, model_input: pd.DataFrame, on_unknown: str | None) -> Any:
         spec = self._pack.spec
         if spec.whole_groups and self._on_spark:
             raise ScoringError(
@@ -35,14 +45,15 @@ class PackAsPyfunc:
         for column in spec.inputs:
             if column.type == "instant" and column.name in model_input:
                 model_input = model_input.assign(**{column.name: self._with_zone(model_input[column.name])})
-        scores = score(self._pack, model_input, spec.method, (params or {}).get("on_unknown"))
+        scores = score(self._pack, model_input, spec.method, on_unknown)
         if self._on_spark and (scores.levels < 0).any() and any(v.dtype.kind != "f" for v in scores.values):
             raise ScoringError(
                 "Some rows have no model, and spark_udf would turn their missing labels into 'None' or False. "
                 "Use load_model(uri).transform(df, on_unknown='null'), which gives true nulls."
             )
         arrays = scores.to_numpy()
-        if len(arrays) == 1 and scores.outputs[0].width:
+        # MLflow's evaluator of classifiers fails on a DataFrame.
+        if len(arrays) == 1 and (scores.outputs[0].width or (spec.classes and is_evaluating())):
             return arrays.popitem()[1]
         return pd.DataFrame(
             {name: list(own) if own.ndim > 1 else own for name, own in arrays.items()}, model_input.index

@@ -74,7 +74,7 @@ def split_arguments(arguments: dict[str, Any], logging: bool) -> tuple[SaveOptio
 
 
 def _write(store: Store, draft: writer.Draft, model: Model, options: SaveOptions) -> None:
-    """Store all but MLmodel, which the caller writes last, and fill in ``model``."""
+    """Store the pack and its companions, and fill in ``model``."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "code").mkdir()
@@ -84,8 +84,6 @@ def _write(store: Store, draft: writer.Draft, model: Model, options: SaveOptions
             (folder / name).write_bytes(data)
         environment = (options.conda_env, options.pip_requirements, options.extra_pip_requirements)
         private.write_environment(folder, pins(draft.libraries), *environment)
-        if options.input_example is not None:
-            private.save_example(model, options.input_example, folder)
         store.put_folder(folder)
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     manifest, checksum = writer.commit(store, draft)
@@ -100,6 +98,13 @@ def _write(store: Store, draft: writer.Draft, model: Model, options: SaveOptions
     )
 
 
+def _finish(folder: Path, model: Model, options: SaveOptions) -> None:
+    folder.mkdir(exist_ok=True)
+    if options.input_example is not None:
+        private.save_example(model, options.input_example, folder)
+    model.save(str(folder / MLMODEL))
+
+
 def save(build: Build, path: str | os.PathLike[str], options: SaveOptions, model: Model | None) -> None:
     target = Path(path).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -109,7 +114,7 @@ def save(build: Build, path: str | os.PathLike[str], options: SaveOptions, model
     try:
         store, model = Store(draft), model or Model()
         _write(store, build(store), model, options)
-        model.save(str(draft / MLMODEL))
+        _finish(draft, model, options)
         draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -127,13 +132,13 @@ def log(build: Build, options: SaveOptions, arguments: dict[str, Any]) -> ModelI
             )
         started.append((mlflow_model.model_id, store))
         _write(store, build(store), mlflow_model, options)
-        os.makedirs(path)
-        mlflow_model.save(os.path.join(path, MLMODEL))
+        _finish(Path(path), mlflow_model, options)
 
     flavor = SimpleNamespace(__name__=bootstrap.PACKAGE, save_model=save_model)
     arguments = {name: value for name, value in arguments.items() if name != "registered_model_name"}
     try:
-        return Model.log(artifact_path=None, flavor=flavor, **arguments)
+        # MLflow would try the input example on its local folder, which has no shards.
+        return Model.log(artifact_path=None, flavor=flavor, validate_serving_input=False, **arguments)
     except BaseException as error:
         for model_id, store in started:
             with suppress(GroupsError):

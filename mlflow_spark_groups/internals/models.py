@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 from urllib.parse import unquote
 
@@ -53,3 +55,15 @@ def write_environment(folder: Path, defaults: list[str], conda_env: Any, pip: An
     if constraints:
         (folder / "constraints.txt").write_text("\n".join(constraints), encoding="utf-8")
     environment._PythonEnv.current().to_yaml(str(folder / PYTHON_ENV_FILE))
+
+
+def is_serving() -> bool:
+    return "mlflow.pyfunc.scoring_server.app" in sys.modules
+
+
+def is_evaluating() -> bool:
+    """Whether ``mlflow.models.evaluate`` is among the callers."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith("mlflow.models.evaluation.")
+        for frame, _ in walk_stack(None)
+    )

@@ -53,6 +53,13 @@ def to_frame(table: pa.Table, columns: Sequence[Column]) -> pd.DataFrame:
     return frame
 
 
+def with_numpy_cells(frame: pd.DataFrame) -> pd.DataFrame:
+    for name, dtype in frame.dtypes.items():
+        if isinstance(dtype, pd.ArrowDtype) and vectors.is_list(dtype.pyarrow_dtype):
+            frame[name] = pa.array(frame[name]).to_numpy(zero_copy_only=False)
+    return frame
+
+
 def program_inputs(values: Sequence[Any], features: Sequence[Column], rows: int) -> Inputs:
     scalars: list[Any] = []
     for own, column in zip(values, features, strict=True):

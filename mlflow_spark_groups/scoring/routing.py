@@ -132,6 +132,8 @@ class _Batch:
             rows, starts, _ = self._by_entry(rows)
         shown = names(spec.inputs if spec.has_predict else spec.features)
         frame = pd.DataFrame({name: self.columns[name] for name in shown}, copy=False)
+        if spec.has_predict:  # arrays come as NumPy cells, as they did to the fit function
+            frame = frames.with_numpy_cells(frame)
         if len(rows) < len(frame) or (rows[1:] < rows[:-1]).any():
             frame = frame.take(rows)
         entries = self.entries[rows[starts[:-1]]]

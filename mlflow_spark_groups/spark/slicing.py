@@ -93,7 +93,7 @@ class Slicer:
 
     def chunks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:
         last: _OpenGroup | None = None
-        for table in _joined(batches):
+        for table in joined(batches, CHUNK_ROWS):
             keys = [keyed.canonical(table[key.name], key) for key in self.keys]
             starts = np.flatnonzero(np.r_[True, keyed.changes(keys, len(table))])
             keys, rows = [column.take(starts) for column in keys], np.diff(starts, append=len(table))
@@ -130,15 +130,17 @@ class Slicer:
         return Chunk(keys, rows, labelled, sizes, table)
 
 
-def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    waiting, rows, size = [], 0, 0
-    for batch in batches:
-        waiting.append(batch)
-        rows, size = rows + len(batch), size + batch.nbytes
-        if rows >= CHUNK_ROWS or size >= CHUNK_BYTES:
+def joined(batches: Iterable[pa.RecordBatch], most_rows: int) -> Iterator[pa.Table]:
+    """The same rows in fewer pieces, and none that is empty."""
+    waiting: list[pa.RecordBatch] = []
+    rows = size = 0
+    for batch in filter(len, batches):
+        if waiting and (rows >= most_rows or size >= CHUNK_BYTES or batch.schema != waiting[0].schema):
             yield pa.Table.from_batches(waiting)
             waiting, rows, size = [], 0, 0
-    if rows:
+        waiting.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+    if waiting:
         yield pa.Table.from_batches(waiting)
 
 

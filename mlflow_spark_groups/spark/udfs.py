@@ -1,8 +1,8 @@
 """A function of pandas frames as a Spark column, with keys that arrive exactly as they are.
 
 A scalar UDF sends Python only the columns that it reads, works on streams, and leaves the other columns
-in the JVM. Spark would turn an integer column with a null into floats, and strip a timestamp's zone, so
-those travel as a number and a null flag.
+in the JVM. From Spark 4.1 it can take Arrow arrays. Before that it takes pandas, where an integer column with
+a null would become floats and a timestamp lose its zone, so those travel as a number and a null flag.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_spark_groups.compiled.vectors import is_list
 from mlflow_spark_groups.pack.columns import Column, names
 from mlflow_spark_groups.spark import frames, shipping
+from mlflow_spark_groups.spark.slicing import joined
 
-# Spark's batches are merged up to here, so that each model is visited less often.
-MERGED_ROWS, MERGED_BYTES = 1 << 17, 32 << 20
-_OBJECT_BYTES = 1024  # a guess at an array or a text in a cell
+MERGED_ROWS = 1 << 17  # Spark's batches are joined up to here, so that each model is visited less often
 
 
 def call(
@@ -34,32 +34,78 @@ def call(
     """The column that ``task`` makes: it maps frames of ``inputs`` to Arrow arrays of as many rows in all."""
     from pyspark.sql import functions as F
 
-    arguments, forms = [], []
+    takes_arrow = hasattr(F, "arrow_udf") and tuple(map(int, df.sparkSession.version.split(".")[:2])) >= (
+        4,
+        1,
+    )
+    arguments, flagged = [], {}
     for name in names(inputs):
         kind, column = frames.arrow_type(df, name), frames.value_column(df, name)
-        form = "plain"
-        if pa.types.is_timestamp(kind) and kind.tz:
-            form, column = "instant", F.unix_micros(column)
-        elif name in names(keys) and pa.types.is_int64(kind) and df.schema[name].nullable:
-            form = "integer"
-        arguments += [column] if form == "plain" else [F.coalesce(column, F.lit(0)), column.isNull()]
-        forms.append((name, form))
-    is_struct = result_type.startswith("struct")
-    function = shipping.ship(partial(_run, task, forms, is_struct))
+        is_instant = pa.types.is_timestamp(kind) and kind.tz
+        if not takes_arrow and (is_instant or (name in names(keys) and pa.types.is_int64(kind))):
+            flagged[name] = kind
+            arguments += [
+                F.coalesce(F.unix_micros(column) if is_instant else column, F.lit(0)),
+                column.isNull(),
+            ]
+        else:
+            arguments.append(column)
+    if takes_arrow:
+        function = shipping.ship(partial(_on_arrow, task, names(inputs), names(keys)))
+        make, given, result = F.arrow_udf, pa.Array, pa.Array
+    else:
+        function = shipping.ship(partial(_on_pandas, task, names(inputs), names(keys), flagged))
+        make, given, result = (
+            F.pandas_udf,
+            pd.Series,
+            pd.DataFrame if result_type.startswith("struct") else pd.Series,
+        )
     function.__name__ = "mlflow_spark_groups"
-    function.__annotations__ = {
-        "batches": Iterator[tuple[pd.Series, ...]],
-        "return": Iterator[pd.DataFrame] if is_struct else Iterator[pd.Series],
-    }
-    udf = F.pandas_udf(function, result_type)
+    function.__annotations__ = {"batches": Iterator[tuple[given, ...]], "return": Iterator[result]}  # type: ignore[valid-type]
+    udf = make(function, result_type)
     return (udf.asNondeterministic() if pinned else udf)(*arguments)
 
 
-def _run(
-    task: shipping.Task, forms: list[tuple[str, str]], is_struct: bool, batches: Iterator[Any]
+def _on_arrow(
+    task: shipping.Task, inputs: list[str], keys: list[str], batches: Iterator[Any]
+) -> Iterator[pa.Array]:
+    def column(name: str, values: pa.ChunkedArray) -> Any:
+        if is_list(values.type):  # no Python object per row
+            return pd.arrays.ArrowExtensionArray(values)
+        return values.to_pandas(
+            types_mapper={pa.int64(): pd.Int64Dtype()}.get if name in keys and values.null_count else None
+        )
+
+    named = (
+        pa.record_batch(list(batch) if isinstance(batch, tuple) else [batch], inputs) for batch in batches
+    )
+    tables = joined(named, MERGED_ROWS)
+    return task(
+        pd.DataFrame({name: column(name, table[name]) for name in inputs}, copy=False) for table in tables
+    )
+
+
+def _on_pandas(
+    task: shipping.Task,
+    inputs: list[str],
+    keys: list[str],
+    flagged: dict[str, pa.DataType],
+    batches: Iterator[Any],
 ) -> Iterator[Any]:
-    for result in task(_frame(forms, columns) for columns in _merged(batches)):
-        if is_struct:
+    def restore(columns: Iterator[Any]) -> Iterator[Any]:
+        for name in inputs:
+            values = next(columns)
+            if name in flagged:
+                yield pa.array(values.to_numpy(np.int64), flagged[name], mask=next(columns).to_numpy(bool))
+            else:
+                yield pa.array(
+                    values.to_dict("records") if isinstance(values, pd.DataFrame) else values,
+                    from_pandas=True,
+                )
+
+    arrays = (tuple(restore(iter(batch if isinstance(batch, tuple) else (batch,)))) for batch in batches)
+    for result in _on_arrow(task, inputs, keys, arrays):
+        if pa.types.is_struct(result.type):
             fields = zip(result.type, result.flatten(), strict=True)
             yield pd.DataFrame({field.name: _series(values) for field, values in fields})
         else:
@@ -67,32 +113,6 @@ def _run(
 
 
 def _series(values: pa.Array) -> pd.Series:
+    if pa.types.is_nested(values.type):  # Spark converts these cell by cell, and knows only None as a null
+        return pd.Series(values.to_pylist(), dtype=object)
     return pd.Series(pd.arrays.ArrowExtensionArray(values))
-
-
-def _merged(batches: Iterator[Any]) -> Iterator[Sequence[pd.Series]]:
-    waiting, rows = [], 0
-    for batch in batches:
-        columns = batch if isinstance(batch, tuple) else (batch,)
-        waiting.append(columns)
-        rows += len(columns[0])
-        row_bytes = sum(_OBJECT_BYTES if column.dtype == object else 8 for column in columns)
-        if rows >= MERGED_ROWS or rows * row_bytes >= MERGED_BYTES:
-            yield [pd.concat(parts, ignore_index=True) for parts in zip(*waiting, strict=True)]
-            waiting, rows = [], 0
-    if rows:
-        yield [pd.concat(parts, ignore_index=True) for parts in zip(*waiting, strict=True)]
-
-
-def _frame(forms: list[tuple[str, str]], columns: Sequence[pd.Series]) -> pd.DataFrame:
-    given, data = iter(columns), {}
-    for name, form in forms:
-        values: Any = next(given)
-        if form != "plain":
-            numbers, null = values.to_numpy(np.int64), next(given).to_numpy(bool)
-            if form == "instant":
-                values = pa.array(numbers, pa.timestamp("us", "UTC"), mask=null).to_pandas()
-            else:
-                values = pd.arrays.IntegerArray(numbers, null) if null.any() else numbers
-        data[name] = values
-    return pd.DataFrame(data, copy=False)
