@@ -1,5 +1,6 @@
 """A folder in an S3 bucket, through boto3, with the settings of MLflow's own S3 repository."""
 
+import io
 import json
 import mimetypes
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlflow_spark_groups.errors import import_extra
-from mlflow_spark_groups.storage.backend import TRANSFERS, Fault, open_source, split_bucket
+from mlflow_spark_groups.storage.backend import TRANSFERS, Fault, split_bucket
 
 # The parts of a killed multipart upload are invisible and billed, so a shard should be one request.
 _MULTIPART_FROM = 64 * 2**20
@@ -77,9 +78,12 @@ class S3Folder:
         kind, compression = mimetypes.guess_type(name)
         arguments = ({"ContentType": kind} if kind and not compression else {}) | self._arguments()
         config = TransferConfig(multipart_threshold=_MULTIPART_FROM)
-        # boto3 sends a checksum with each request, and the server keeps nothing that differs from it.
-        with open_source(source) as data:
-            client.upload_fileobj(data, self._bucket, self._root + name, ExtraArgs=arguments, Config=config)
+        # Given a path, boto3 streams the parts instead of holding them in memory.
+        target = {"Bucket": self._bucket, "Key": self._root + name, "ExtraArgs": arguments, "Config": config}
+        if isinstance(source, Path):
+            client.upload_file(str(source), **target)
+        else:
+            client.upload_fileobj(io.BytesIO(source), **target)
 
     def download(self, name: str, target: Path) -> None:
         arguments = self._arguments(*_READ_ARGUMENTS, *_BUCKET_ARGUMENTS)
@@ -111,9 +115,12 @@ class S3Folder:
         self._client.delete_object(Bucket=self._bucket, Key=self._root + name, **arguments)
 
     def diagnose(self, error: Exception) -> Fault:
+        from boto3.exceptions import S3UploadFailedError
         from botocore import exceptions as boto
         from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
+        if isinstance(error, S3UploadFailedError) and isinstance(error.__context__, Exception):
+            error = error.__context__
         if isinstance(error, boto.ClientError):
             code = error.response.get("Error", {}).get("Code")
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -151,13 +158,24 @@ def _connect(connection: _Connection, session: Any, variables: frozenset, pid: i
         signature_version=UNSIGNED if signature.lower() == "unsigned" else signature,
         s3={"addressing_style": connection.addressing_style},
         retries={"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", 6))},
+        request_checksum_calculation="when_required",  # some servers refuse a second checksum
         connect_timeout=10,
         max_pool_connections=4 * TRANSFERS,
     )
-    return (session or boto3.Session()).client(
+    client = (session or boto3.Session()).client(
         "s3",
         endpoint_url=connection.endpoint,
         region_name=connection.region,
         verify=False if connection.ignore_tls else None,
         config=config,
     )
+    for operation in ("PutObject", "UploadPart"):
+        client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
+    return client
+
+
+def _add_md5(params: dict[str, Any], **_: Any) -> None:
+    """Have the server refuse altered bytes. Some, such as SeaweedFS, ignore the CRC that boto3 would send."""
+    from botocore.utils import calculate_md5
+
+    params["headers"]["Content-MD5"] = calculate_md5(params["body"])

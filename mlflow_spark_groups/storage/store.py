@@ -21,7 +21,7 @@ from mlflow_spark_groups.storage.s3 import S3Folder
 _Result = TypeVar("_Result")
 
 _ATTEMPTS = 5  # at a transfer that was cut; every other retry is the libraries' own
-_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/")
+_SCHEME = re.compile(r"file(?=:)|[a-z][a-z0-9+.-]+(?=:/)", re.IGNORECASE)
 _ADVICE: dict[Fault, tuple[type[StorageError], str]] = {
     Fault.NO_FILE: (MissingFileError, "There is no such file: check the URI, and that it was not deleted."),
     Fault.NO_BUCKET: (StorageError, "Create the bucket or folder, or correct the URI."),
@@ -155,12 +155,12 @@ def _open_backend(uri: str) -> Backend:
     match = _SCHEME.match(uri)
     if match is None:
         return LocalFolder(Path(uri).absolute())
-    scheme = match[1].lower()
+    scheme = match[0].lower()
     if scheme in ("file", "spark-file"):
         parts = urlsplit(uri)
         if parts.netloc not in ("", "localhost"):
             raise StorageError(f"{redact(uri)} names a host. Write an absolute path: {scheme}:///folder.")
-        return LocalFolder(Path(unquote(parts.path)))
+        return LocalFolder(Path(unquote(parts.path)).absolute())
     if scheme in ("s3", "spark-s3", "gs", "spark-gs"):
         if not re.fullmatch(r"[\w.-]+", urlsplit(uri).netloc):
             raise StorageError(

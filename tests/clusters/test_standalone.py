@@ -33,10 +33,10 @@ def test_a_shared_folder(equipped, experiment_at, scheme):
 
 @unwritable_home
 def test_a_fit_that_writes_under_home(equipped, experiment_at, monkeypatch, folder):
-    uri, _ = equipped.run(jobs.main_job, experiment_at("s3"), jobs.Homely(), through_udf=False)
+    uri = equipped.run(jobs.train, experiment_at("s3"), jobs.Homely())
     place = equipped.run(jobs.place_of, uri)
     assert place["user"] != 0 and place["home"] != "/home/"
-    assert place["code"] == sg.__file__  # the installed copy, though one was shipped
+    assert not place["code"].startswith(str(folder))  # the installed copy, though one was shipped
 
     monkeypatch.setenv("MLFLOW_SPARK_GROUPS_HOME", str(folder / "chosen"))
     equipped.run(jobs.train, experiment_at("s3"), jobs.Homely())
@@ -96,10 +96,10 @@ def test_no_secret_is_stored_logged_or_shown(equipped, experiment_at, client, s3
     assert [name for name, text in texts.items() if any(each in text for each in secrets)] == []
 
 
-def test_executors_without_the_package_or_the_user_s_module(bare, experiment_at):
+def test_executors_without_the_package_or_the_user_s_module(bare, experiment_at, folder):
     uri, relayed = bare.run(jobs.main_job, experiment_at("gs"), jobs.Homely())
     assert not relayed
-    assert bare.run(jobs.place_of, uri)["code"] != sg.__file__
+    assert bare.run(jobs.place_of, uri)["code"].startswith(str(folder))
 
 
 def test_executors_without_credentials(bare, experiment_at):

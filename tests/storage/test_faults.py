@@ -60,9 +60,10 @@ def test_lasting_faults_leave_the_old_file(place, verdict, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
-def test_bytes_altered_on_the_way_are_not_stored(place):
+def test_bytes_altered_on_the_way_are_not_stored(place, monkeypatch):
     if place.kind == "s3" and not os.environ.get("TEST_SEAWEEDFS"):
         pytest.skip("moto does not compare checksums")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
 
     def flip(request):
         request.body = request.body.replace(b"\x01\x02\x03", b"\x01\x00\x03")

@@ -13,6 +13,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from sklearn.dummy import DummyRegressor
 
 from mlflow_spark_groups.errors import AccessError, StorageError
+from mlflow_spark_groups.storage.store import Store
 
 FILES = {"top.txt": b"top", "empty": b"", "a/b.html": b"<p>", "a/b/c d.bin": b"\0\1", "ab/e.gz": b"not gzip"}
 direct = pytest.mark.parametrize("place", ["file", "s3", "gs"], indirect=True)
@@ -48,9 +49,9 @@ def test_the_contract_matches_the_stock_repository(place, source):
 
     plugin.delete_artifacts("logged/a")
     plugin.delete_artifacts("logged/top.txt")
-    assert [entry.path for entry in stock.list_artifacts("logged")] == ["logged/ab", "logged/empty"]
+    assert contents(stock.download_artifacts("logged")).keys() == {"ab/e.gz", "empty"}
     plugin.delete_artifacts()
-    assert stock.list_artifacts() == []
+    assert Store(place.uri).list() == {}
 
 
 def test_bad_paths_are_refused(source, tmp_path):

@@ -121,6 +121,7 @@ def test_local_spellings(tmp_path, monkeypatch):
     folder = tmp_path / "a:b #1?x=%41"
     for uri in (folder, str(folder), folder.name, folder.as_uri(), f"spark-{folder.as_uri()}"):
         assert Store(uri).local_path == folder
+    assert Store("file:relative").local_path == tmp_path / "relative"
     assert Store("s3://bucket/x").local_path is None
 
 
