@@ -8,6 +8,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+import mlflow
+
 from mlflow_spark_groups.bootstrap import PACKAGE
 from mlflow_spark_groups.internals.models import conda_environment
 
@@ -42,7 +44,7 @@ def libraries_of(modules: Iterable[str]) -> dict[str, str]:
 
 
 def pins(libraries: dict[str, str]) -> list[str]:
-    versions = {name: _version(name) for name in ("mlflow", *_SCORING)} | libraries
+    versions = {"mlflow": mlflow.__version__} | {name: _version(name) for name in _SCORING} | libraries
     return [
         f"{name}=={version.partition('+')[0]}" for name, version in versions.items()
     ]  # no index has "+cpu"

@@ -66,6 +66,11 @@ def names(columns: Iterable[Column]) -> list[str]:
     return [column.name for column in columns]
 
 
+def quoted(name: str) -> str:
+    """A column's name as Spark SQL reads it, whatever characters it has."""
+    return "`" + name.replace("`", "``") + "`"
+
+
 def as_names(argument: str, value: Any) -> list[str]:
     """An argument that is nothing, a column name or several, as a list."""
     listed = (

@@ -14,7 +14,7 @@ import pyarrow as pa
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import Column, locate, names
+from mlflow_spark_groups.pack.columns import Column, locate, names, quoted
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import LEVEL
@@ -111,9 +111,7 @@ def _sql_type(outputs: list[Column]) -> str:
     kinds = [f"array<{_SQL_TYPES[o.type]}>" if o.width else _SQL_TYPES[o.type] for o in outputs]
     if len(outputs) == 1:
         return kinds[0]
-    fields = (
-        f"{spark_frames.quoted(output.name)}:{kind}" for output, kind in zip(outputs, kinds, strict=True)
-    )
+    fields = (f"{quoted(output.name)}:{kind}" for output, kind in zip(outputs, kinds, strict=True))
     return f"struct<{','.join(fields)}>"
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack.columns import quoted
 
 
 def is_spark(df: Any) -> bool:
@@ -17,10 +18,6 @@ def is_spark(df: Any) -> bool:
     if type(df).__module__.startswith("pyspark.sql") and hasattr(df, "mapInArrow"):
         return True
     raise InputError(f"Expected a Spark or pandas DataFrame, but got {type(df).__name__}. Convert it to one.")
-
-
-def quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
 
 
 def column(name: str) -> Any:

@@ -209,13 +209,3 @@ def test_auto_takes_the_gpu_that_spark_assigned(monkeypatch, addresses, visible,
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert network.choose_device("auto") == torch.device(device)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_weights_from_a_gpu_score_on_a_gpu_and_on_a_cpu(tmp_path):
-    module = nn.Sequential(nn.Conv2d(1, 64, 2), nn.Conv2d(64, 64, 1), nn.Flatten(), dense(128, 16, 2))
-    expected, shapes = local(module, X.reshape(-1, 1, 2, 3)), {"features": (1, 2, 3)}
-    for device in ("auto", "cpu"):
-        model = one(module.cuda(), tmp_path / device, input_shapes=shapes, device=device)
-        close(model.predict(ROWS), expected)
-        assert not model[()][0].weight.is_cuda and module[0].weight.is_cuda

@@ -27,10 +27,10 @@ from mlflow_spark_groups.frameworks.sparkml.pipelines import (
     label_indexer,
     members,
     outside_columns,
-    quoted,
     stages_of,
 )
 from mlflow_spark_groups.internals import jvm
+from mlflow_spark_groups.pack.columns import quoted
 
 
 def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:

@@ -15,7 +15,7 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.mleap import stages
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.sparkml import pipelines
-from mlflow_spark_groups.pack.columns import Column, names
+from mlflow_spark_groups.pack.columns import Column, names, quoted
 
 # The columns of the frames that a recipe takes, beside `feature(i)`.
 TRUTH, WEIGHT = "__truth", "__weight"
@@ -135,7 +135,7 @@ class Recipe:
         """The truth, any weight and, last, Spark's own prediction: a value, or the index of a class."""
         kept = [name for name in (TRUTH, WEIGHT) if name in rows.columns]
         scored = fit.model.transform(self._inputs(rows))
-        return scored.select(*kept, pipelines.quoted(self._predictor.getPredictionCol()))
+        return scored.select(*kept, quoted(self._predictor.getPredictionCol()))
 
 
 def _chosen(model: Any) -> dict[str, Any] | None:

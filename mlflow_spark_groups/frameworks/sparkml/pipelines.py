@@ -13,6 +13,7 @@ from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, N
 from mlflow_spark_groups.frameworks.mleap import forests, stages
 from mlflow_spark_groups.frameworks.mleap.stages import Stage
 from mlflow_spark_groups.internals import jvm
+from mlflow_spark_groups.pack.columns import quoted
 
 INTEGERS = ("tinyint", "smallint", "int", "bigint")
 
@@ -33,10 +34,6 @@ class Schema:
                 if found := df.select(column).where(column.isNotNull()).take(1):
                     widths[name] = len(found[0][0])
         return cls(types, widths)
-
-
-def quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
 
 
 def members(model: Any) -> list[Any]:
