@@ -57,6 +57,7 @@ def test_a_served_model_answers_mixed_keys_in_input_order(sales, experiment, tmp
         strange = [records[0], records[0] | {"store": 2**53}, records[1]]
         refusal = ask(strange)
         assert refusal.status_code == 400
+        assert f"store={2**53}" in refusal.text
         answers = np.array(predictions(ask(strange, on_unknown="null")), float)
         np.testing.assert_allclose(answers, [expected[0], np.nan, expected[1]])
 
@@ -71,11 +72,8 @@ def test_evaluate_gives_scikit_learns_figure(sales, experiment, kind, estimator,
         sales["units"] = (sales["units"] > 2).astype(int)
     with mlflow.start_run():
         info = sg.train(sales, estimator, group_by=KEYS, target="units")
-        pack = sg.load_model(info.model_uri)
-        # MLflow's classifier evaluator takes an array of labels, and not pyfunc's DataFrame.
-        model = info.model_uri if kind == "regressor" else lambda rows: pack.predict(rows)
         result = mlflow.models.evaluate(
-            model, sales, targets="units", model_type=kind, evaluator_config=config
+            info.model_uri, sales, targets="units", model_type=kind, evaluator_config=config
         )
     expected = metric(sales["units"], own_predictions(estimator, sales, "units"))
     assert result.metrics[metric.__name__] == pytest.approx(expected)
