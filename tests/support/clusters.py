@@ -137,8 +137,9 @@ def connect_server(folder, python, jar=None):
         "spark.ui.enabled": "false",
     }
     command = [spark_home() / "bin" / "spark-submit", "--master", "local[2]"]
+    command += ["--jars", jar] if jar else []
     command += [part for name, value in settings.items() for part in ("--conf", f"{name}={value}")]
-    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", jar or "spark-internal"]
+    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", "spark-internal"]
     options = {"cwd": folder, "env": node_environment(folder) | {"PYSPARK_PYTHON": python}}
     with running(unprivileged(command, folder), folder / "connect.log", lambda: listening(port), **options):
         yield f"sc://127.0.0.1:{port}"
