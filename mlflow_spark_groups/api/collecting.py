@@ -163,7 +163,7 @@ class Collector:
         shown = names(spec.features)
         if spec.has_predict:
             shown = list(dict.fromkeys([*self._keys, *shown, *self._order_by]))
-        predictor, cause = Predictor.of(model, [], self._settings), ""
+        predictor, cause = Predictor.of(model, self._settings), ""
         keys = dict(zip(self._keys, key if isinstance(key, tuple) else (key,), strict=True))
         for rows in (
             framework.examples(model, shown, self._settings) if self._example is None else [self._example]

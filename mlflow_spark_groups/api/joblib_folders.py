@@ -143,12 +143,12 @@ def export_joblib(
     written: list[str] = []
 
     def write(folder: str, keys: list[Key], load: Callable[[Key], Any]) -> list[str]:
-        files = _file_names(keys)
+        files = file_names(keys)
         paths = [folder + name for name in files]
         written.extend([*paths, folder + INDEX])
         pickles = zip(paths, map(pickling.dumps, map(load, keys)), strict=True)
         deque(_overlapped(lambda file: store.put(*file), pickles), maxlen=0)
-        store.put(folder + INDEX, _index(pack, keys, files))
+        store.put(folder + INDEX, index_of(pack, keys, files))
         return files
 
     try:
@@ -236,7 +236,7 @@ def _refuse_repeats(keys: dict[str, Key]) -> None:
             )
 
 
-def _file_names(keys: list[Key]) -> list[str]:
+def file_names(keys: list[Key]) -> list[str]:
     """Names that stay in their folder, and differ even where the file system ignores case."""
     texts = ["_".join(map(str, key)) if key else "model" for key in keys]
     stems = [re.sub(r"^\.|[^A-Za-z0-9_.-]", "_", text[:LONGEST_NAME]) for text in texts]
@@ -249,7 +249,7 @@ def _file_names(keys: list[Key]) -> list[str]:
     ]
 
 
-def _index(pack: GroupedModel, keys: list[Key], files: list[str]) -> bytes:
+def index_of(pack: GroupedModel, keys: list[Key], files: list[str]) -> bytes:
     columns = [
         pa.array(own, kind) for own, kind in zip(zip(*keys, strict=True), pack.key_types, strict=False)
     ]

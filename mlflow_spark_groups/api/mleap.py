@@ -203,7 +203,7 @@ def _export_groups(
         )
         warnings.warn(message, GroupsWarning, stacklevel=3)
     keys = [key if len(spec.keys) > 1 else (key,) for key in given]
-    files = [f"{name.removesuffix('.joblib')}.zip" for name in joblib_folders._file_names(keys)]
+    files = [f"{name.removesuffix('.joblib')}.zip" for name in joblib_folders.file_names(keys)]
     with tempfile.TemporaryDirectory() as folder:
         bundles = {}
         for key, name in zip(given, files, strict=True):
@@ -218,7 +218,7 @@ def _export_groups(
         _judge(bundles, gate)
         try:
             store.put_folder(Path(folder))
-            store.put(joblib_folders.INDEX, joblib_folders._index(model, keys, files))
+            store.put(joblib_folders.INDEX, joblib_folders.index_of(model, keys, files))
         except BaseException:
             store.delete(store.list().keys() & files)
             raise

@@ -12,19 +12,20 @@ from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.scoring.results import outputs_of
 
 _TYPES = {"double": "double", "float": "float", "bool": "boolean", "string": "string", "int64": "long"}
-_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+_CHECKED = ("double", "float", "bool", "string")
 
 
 def _input(column: Column, is_key: bool) -> ColSpec:
-    if not column.loose:
-        # MLflow casts a served request to these types, and would make the key 7.5 or "7" into 7.
-        if column.type in _INTEGERS and not is_key:
-            return ColSpec("long", column.name, required=False)  # only an optional integer may have nulls
-        if column.type in ("date", "timestamp"):
-            return ColSpec("datetime", column.name)
-        if column.type == "string" or (column.type in _TYPES and not is_key):
-            return ColSpec(_TYPES[column.type], column.name)
-    return ColSpec(AnyType(), column.name)  # arrays too: MLflow would check each element in Python
+    """Typed where MLflow's check lets the trained type through unharmed, and else left to the pack.
+
+    MLflow's integer types refuse the nullable integers that Spark 4 sends, and its server would cut 7.5
+    or "7" down to 7. It checks an array type element by element, in Python.
+    """
+    if not column.loose and column.type in ("date", "timestamp"):
+        return ColSpec("datetime", column.name)
+    if not column.loose and (column.type == "string" if is_key else column.type in _CHECKED):
+        return ColSpec(_TYPES[column.type], column.name)
+    return ColSpec(AnyType(), column.name)
 
 
 def _output(outputs: list[Column]) -> Schema:

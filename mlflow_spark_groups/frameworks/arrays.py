@@ -1,8 +1,14 @@
-"""Which scikit-learn estimators do the same with a bare array as with a frame of numbers."""
+"""Which scikit-learn estimators do the same with a bare array as with a frame of numbers.
+
+Checking a frame costs them more than a small fit or prediction does.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 # Their estimators turn a frame into an array first thing.
 _PACKAGES = tuple(
@@ -31,12 +37,11 @@ def _is_plain(value: Any) -> bool:
 
 
 def ignores_names(estimator: Any) -> bool:
-    from sklearn import get_config
-
     if _is_pipeline(estimator):
-        return get_config()["transform_output"] == "default" and all(
-            ignores_names(step) for _, step in estimator.steps
-        )
+        from sklearn import get_config
+
+        steps = (step for _, step in estimator.steps)
+        return get_config()["transform_output"] == "default" and all(map(ignores_names, steps))
     if not f"{type(estimator).__module__}.".startswith(_PACKAGES) or "_sklearn_output_config" in vars(
         estimator
     ):
@@ -48,3 +53,28 @@ def ignores_names(estimator: Any) -> bool:
 def reader_of_names(estimator: Any) -> Any:
     """The step that holds ``feature_names_in_``."""
     return reader_of_names(estimator.steps[0][1]) if _is_pipeline(estimator) else estimator
+
+
+def for_arrays(model: Any, features: list[str]) -> Any:
+    """A twin of a fitted model that takes these features as a bare array, or None if there is none."""
+    if not ignores_names(model):
+        return None
+    names = getattr(model, "feature_names_in_", None)
+    if names is None:
+        return model
+    return _without_names(model) if names.tolist() == features else None
+
+
+def _without_names(model: Any) -> Any:
+    twin = object.__new__(type(model))
+    twin.__dict__ = {name: value for name, value in vars(model).items() if name != "feature_names_in_"}
+    if _is_pipeline(model):
+        twin.steps = [(model.steps[0][0], _without_names(model.steps[0][1])), *model.steps[1:]]
+    return twin
+
+
+def matrix_of(columns: Sequence[Any]) -> np.ndarray | None:
+    """(features, rows) in the dtype that scikit-learn would make of a frame, if all are plain numbers."""
+    if columns and all(isinstance(column, np.ndarray) and column.dtype.kind in "fiub" for column in columns):
+        return np.array(columns, np.result_type(*{column.dtype for column in columns}))
+    return None

@@ -15,6 +15,8 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals.frames import column_values
 from mlflow_spark_groups.pack.columns import Column
 
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
+
 
 def odd_nulls(values: Any) -> list[int]:
     """Where text is None or pd.NA. scikit-learn takes those for values, and only NaN for a missing one."""
@@ -35,7 +37,9 @@ def conform(values: Any, column: Column) -> Any:
             if len(odd_nulls(values))
             else values
         )
-    if column.type in ("any", "array", "date", "timestamp", "instant") or values.dtype != object:
+    if column.type in ("array", "date", "timestamp", "instant") or values.dtype != object:
+        return values
+    if column.type == "any" and pd.api.types.infer_dtype(values) not in _NUMBERS:
         return values
     missing = pd.isna(values)
     numbers = np.where(missing, np.nan, values)

@@ -10,6 +10,7 @@ from mlflow_spark_groups import bootstrap, frameworks
 from mlflow_spark_groups.errors import GroupsError, ScoringError
 from mlflow_spark_groups.frameworks import entries, pickling
 from mlflow_spark_groups.pack import code
+from mlflow_spark_groups.pack.columns import names
 from mlflow_spark_groups.pack.manifest import FUNCTIONS, USER_CODE
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.own import Predictor
@@ -91,7 +92,8 @@ def predictor(pack: Pack, number: int) -> Predictor:
     def make() -> tuple[Predictor, int]:
         entry = _entry(pack, number)
         settings = pack.spec.settings | functions(pack)
-        return Predictor.of(_decode(pack, entry), list(entry.classes), settings), 2 * entry.nbytes + _OVERHEAD
+        made = Predictor.of(_decode(pack, entry), settings, entry.classes, names(pack.spec.features))
+        return made, 2 * entry.nbytes + _OVERHEAD
 
     found = pack.cached(("model", number), make)
     if found.framework.pickled:  # a switch that was thrown since holds for cached models too

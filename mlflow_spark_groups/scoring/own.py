@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks.arrays import for_arrays
 from mlflow_spark_groups.frameworks.base import Framework
 from mlflow_spark_groups.pack.columns import Column
 from mlflow_spark_groups.pack.manifest import Spec
@@ -22,22 +23,29 @@ class Predictor(NamedTuple):
 
     framework: Framework
     model: Any
-    classes: list[Any]
+    classes: Sequence[Any]
     settings: Mapping[str, Any]  # the pack's, with its functions
+    bare: Any = None  # the model again, if it does the same with a matrix of the features
 
     @classmethod
-    def of(cls, model: Any, classes: list[Any], settings: Mapping[str, Any]) -> Predictor:
+    def of(
+        cls,
+        model: Any,
+        settings: Mapping[str, Any],
+        classes: Sequence[Any] = (),
+        features: list[str] | None = None,
+    ) -> Predictor:
         framework = frameworks.of(model)
-        return cls(
-            framework,
-            model if "predict" in settings else framework.prepare(model, settings),
-            classes,
-            settings,
-        )
+        if "predict" in settings:
+            return cls(framework, model, classes, settings)
+        bare = for_arrays(model, features) if features else None
+        return cls(framework, framework.prepare(model, settings), classes, settings, bare)
 
-    def __call__(self, rows: pd.DataFrame, method: str) -> dict[str, np.ndarray]:
+    def __call__(self, rows: pd.DataFrame | np.ndarray, method: str) -> dict[str, np.ndarray]:
         """Each output as one value, or one flat vector, per row."""
-        if "predict" in self.settings:
+        if isinstance(rows, np.ndarray):
+            result = getattr(self.bare, method)(rows)
+        elif "predict" in self.settings:
             result = self.settings["predict"](self.model, rows)
         else:
             result = self.framework.predict(self.model, rows, method, self.settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from mlflow_spark_groups.compiled.inputs import DOUBTFUL, REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
+from mlflow_spark_groups.frameworks.arrays import matrix_of
 from mlflow_spark_groups.internals.frames import column_values
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import locate, names
@@ -130,38 +132,51 @@ class _Batch:
             rows, starts = rows[order], np.flatnonzero(np.r_[True, changed, True])
         else:
             rows, starts, _ = self._by_entry(rows)
-        shown = names(spec.inputs if spec.has_predict else spec.features)
-        frame = pd.DataFrame({name: self.columns[name] for name in shown}, copy=False)
-        if spec.has_predict:  # arrays come as NumPy cells, as they did to the fit function
-            frame = frames.with_numpy_cells(frame)
-        if len(rows) < len(frame) or (rows[1:] < rows[:-1]).any():
-            frame = frame.take(rows)
-        entries = self.entries[rows[starts[:-1]]]
+        entries, self._sorted = self.entries[rows[starts[:-1]]], rows
         pack.prefetch(np.unique(pack.block_of(entries)).tolist(), programs_only=False)
         for entry, start, end in zip(
             entries.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
         ):
-            own_rows = frame.iloc[start:end]
-            own_rows.index = pd.RangeIndex(end - start)
-            self._run_model(entry, own_rows, rows[start:end])
+            if (
+                pack.manifest.counts["compiled"]
+                and _is_compiled(pack, entry)
+                and not models.has_own_method(pack, entry)
+            ):
+                self._stand_by_kernel(slice(start, end))
+            else:
+                self._run_model(entry, slice(start, end))
 
-    def _run_model(self, entry: int, own_rows: pd.DataFrame, rows: np.ndarray) -> None:
-        pack = self.pack
-        if (
-            pack.manifest.counts["compiled"]
-            and _is_compiled(pack, entry)
-            and not models.has_own_method(pack, entry)
-        ):
-            if (refused := np.flatnonzero(self.status[rows] == REFUSED)).size:
-                raise ScoringError(
-                    f"The model of group {self._name(rows)} cannot {self.method} the row "
-                    f"{own_rows.iloc[refused[0]].to_dict()}: it does not take a missing, infinite, unseen or "
-                    "wrongly typed value there. Fill or drop such rows."
-                )
-            return
-        predictor = models.predictor(pack, entry)
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        """The rows that are left to the models, each model's together."""
+        spec, rows = self.pack.spec, self._sorted
+        shown = names(spec.inputs if spec.has_predict else spec.features)
+        frame = pd.DataFrame({name: self.columns[name].take(rows) for name in shown}, copy=False)
+        return frames.with_numpy_cells(frame) if spec.has_predict else frame  # as the fit function saw them
+
+    @cached_property
+    def _matrix(self) -> np.ndarray | None:
+        return matrix_of([self.columns[column.name].take(self._sorted) for column in self.pack.spec.features])
+
+    def _stand_by_kernel(self, span: slice) -> None:
+        """With no model to ask, a doubtful answer stands and a refusal is final."""
+        rows = self._sorted[span]
+        if (refused := np.flatnonzero(self.status[rows] == REFUSED)).size:
+            raise ScoringError(
+                f"The model of group {self._name(rows)} cannot {self.method} the row "
+                f"{self._frame.iloc[span.start + refused[0]].to_dict()}: it does not take a missing, infinite, "
+                "unseen or wrongly typed value there. Fill or drop such rows."
+            )
+
+    def _run_model(self, entry: int, span: slice) -> None:
+        pack, rows, predictor = self.pack, self._sorted[span], models.predictor(self.pack, entry)
+        if predictor.bare is not None and self._matrix is not None:
+            given = self._matrix[:, span].copy().T
+        else:
+            given = self._frame.iloc[span]
+            given.index = pd.RangeIndex(len(rows))
         try:
-            self._store(predictor(own_rows, self.method), predictor.classes, rows)
+            self._store(predictor(given, self.method), predictor.classes, rows)
         except GroupsError:
             raise
         except Exception as error:
@@ -173,7 +188,7 @@ class _Batch:
     def _name(self, rows: np.ndarray) -> str:
         return keyed.describe(self.pack.spec.keys, self.keys, int(rows[0]))
 
-    def _store(self, answers: dict[str, np.ndarray], own_classes: list[Any], rows: np.ndarray) -> None:
+    def _store(self, answers: dict[str, np.ndarray], own_classes: Sequence[Any], rows: np.ndarray) -> None:
         if len(answers) != len(self.outputs):
             raise ValueError(f"it gave the outputs {list(answers)}, and the pack has {names(self.outputs)}")
         classes = self.pack.cached("classes", self._class_positions) if self.pack.spec.classes else {}

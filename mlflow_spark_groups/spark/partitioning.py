@@ -50,7 +50,7 @@ def to_partitions(df: Any, item: Any, partition_of: Sequence[int]) -> Any:
     table = F.split(F.lit(",".join(str(labels[partition]) for partition in partition_of)), ",").cast(
         "array<int>"
     )
-    return df.repartition(count, table[item])
+    return df.repartition(count, F.get(table, item))
 
 
 def balance(df: Any, keys: Sequence[Any]) -> tuple[Any, int]:

@@ -137,7 +137,7 @@ class Fitter:
 
     def _inspect(self, model: Any, entry: entries.Entry, rows: Rows, group: int) -> entries.Entry:
         """Learn what the model gives, and hold its compiled form to that."""
-        predictor, method = Predictor.of(model, [], self.job.settings), self._method(model)
+        predictor, method = Predictor.of(model, self.job.settings), self._method(model)
         sample = rows.frame(group, self._shown).iloc[:PROBE_ROWS]
         answers = predictor(sample.copy(), method)
         outputs = describe_outputs(answers)
@@ -188,28 +188,28 @@ class Fitter:
             )
         else:
             status[:] = 1
-        predicted = (
-            np.array(classes, object)[out.astype(int)]
-            if classes
-            else out.astype(object)
-            if self.classifies
-            else out
-        )
+        if classes:
+            predicted = np.array(classes, object)[out.astype(int)]
+        else:
+            predicted = out.astype(object) if self.classifies else out
         for group in np.unique(rows.starts.searchsorted(np.flatnonzero(status), "right") - 1).tolist():
             if group not in fitted.errors:
                 try:
-                    model = (
-                        fitted.models[group]
-                        if group in fitted.models
-                        else entries.decode(entries.from_table(fitted.table, group))
-                    )
-                    (answer,) = Predictor.of(model, [], self.job.settings)(
-                        rows.frame(group, self._shown), self._method(model)
-                    ).values()
-                    predicted[rows.span(group)] = answer.reshape(-1, width)
+                    predicted[rows.span(group)] = self._own_prediction(fitted, rows, group).reshape(-1, width)
                 except Exception as error:
                     fitted.errors[group] = describe_error(error)
         return predicted.reshape(truth.shape)
+
+    def _own_prediction(self, fitted: Fitted, rows: Rows, group: int) -> np.ndarray:
+        model = (
+            fitted.models[group]
+            if group in fitted.models
+            else entries.decode(entries.from_table(fitted.table, group))
+        )
+        predictor = Predictor.of(model, self.job.settings, features=self.features)
+        if predictor.bare is not None and rows.matrix is not None:
+            return predictor(rows.matrix[:, rows.span(group)].copy().T, self._method(model))[PREDICTION]
+        return predictor(rows.frame(group, self._shown), self._method(model)).popitem()[1]
 
 
 def labels_in(table: pa.Table) -> set[Any]:

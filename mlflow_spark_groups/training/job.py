@@ -45,6 +45,7 @@ class Job:
     gate: metrics.Gate | None
     max_failed: float
     fallback: bool
+    fallback_rows: int = field(default_factory=lambda: FALLBACK_ROWS)
     progress: bool = True
     user_code: bytes | None = None
     store: Store | None = None
@@ -69,7 +70,7 @@ class Job:
     def max_rows(self, level: int) -> int | None:
         if level == len(self.spec.keys):
             return self.options.max_rows
-        return min(self.options.max_rows or FALLBACK_ROWS, FALLBACK_ROWS)
+        return min(self.options.max_rows or self.fallback_rows, self.fallback_rows)
 
 
 @dataclass(frozen=True)

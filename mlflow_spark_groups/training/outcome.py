@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from mlflow_spark_groups.errors import GroupsWarning, TrainingError
 from mlflow_spark_groups.pack import groups
 from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.index import keys_of
+from mlflow_spark_groups.pack.index import KeyIndex, keys_of
 from mlflow_spark_groups.pack.writer import Part, merge
 from mlflow_spark_groups.training import retraining, sparkml
 from mlflow_spark_groups.training.job import Job
@@ -30,7 +30,9 @@ def fit_all(data: Any, driver: ModuleType, job: Job) -> Part:
     _judge(job, records, whole.abandoned)
     levels = range(depth - 1, -1, -1) if job.fallback else ()
     whole = merge([whole, *(part for level in levels for part in fitting.fit_level(data, job, level))])
-    _warn(job, groups.join(whole.records), whole.warnings)
+    records = groups.join(whole.records)
+    whole.records = [_with_fallback_totals(records, depth) if job.fallback else records]
+    _warn(job, records, whole.warnings)
     if job.base:
         base = job.base.pack
         new, old = retraining.split(base, groups.join(whole.records))
@@ -40,6 +42,20 @@ def fit_all(data: Any, driver: ModuleType, job: Job) -> Part:
         )
         whole = merge([whole, *driver.carry(data, job, old), inherited])
     return whole
+
+
+def _with_fallback_totals(records: pa.Table, depth: int) -> pa.Table:
+    """A fallback's task may have seen only a thinned share of its rows, so count them from its groups."""
+    is_group = records["level"].to_numpy() == depth
+    members = records.filter(is_group)
+    owners = np.ravel(KeyIndex(records, depth).match(keys_of(members, depth), len(members)))
+    totals = {
+        name: np.bincount(owners + 1, np.tile(members[name].fill_null(0), depth + 1), len(records) + 1)[
+            1:
+        ].astype(np.int64)
+        for name in ("rows", "unlabelled_rows")
+    }
+    return groups.replace(records, **totals)
 
 
 def _where(records: pa.Table, status: str) -> pa.Table:

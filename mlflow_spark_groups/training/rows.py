@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from mlflow_spark_groups.compiled.inputs import Inputs, one_chunk
 from mlflow_spark_groups.compiled.layout import positions
 from mlflow_spark_groups.compiled.vectors import is_list
+from mlflow_spark_groups.frameworks.arrays import matrix_of
 from mlflow_spark_groups.internals.frames import column_values
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import names
@@ -144,6 +145,10 @@ class Rows:
         return [
             column_values(self._frame, self._frame.columns.get_loc(c.name)) for c in self.job.spec.features
         ]
+
+    @cached_property
+    def matrix(self) -> np.ndarray | None:
+        return matrix_of(self.feature_values)
 
     @cached_property
     def inputs(self) -> Inputs:

@@ -139,7 +139,9 @@ def test_transform_shuffles_only_when_it_pays(spark, tmp_path, monkeypatch, esti
     model = trained(df, estimator)
     expected = df.assign(expected=predict_each(model, df))
     monkeypatch.setenv("MLFLOW_SPARK_GROUPS_MEMORY_MB", megabytes)
-    scored = model.transform(to_spark(spark, pd.concat([expected, NEW[1:]]), tmp_path), on_unknown="null")
+    scored = model.transform(
+        to_spark(spark, pd.concat([expected, NEW[1:].assign(store=-1)]), tmp_path), on_unknown="null"
+    )
     assert scored._jdf.queryExecution().executedPlan().toString().count("Exchange") == shuffles
     result = scored.toPandas()
     assert list(result.columns) == [*expected.columns, "prediction"] and len(result) == len(df) + 1

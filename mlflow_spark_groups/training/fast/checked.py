@@ -48,17 +48,11 @@ def same(ours: Any, own: Any) -> bool:
         return False
 
 
-def feature_matrix(rows: Rows) -> np.ndarray:
-    """(features, rows), in the dtype that scikit-learn would make of the frame."""
-    return np.array(rows.feature_values, np.result_type(*rows.feature_values))
-
-
 class CheckedFitter(Fitter):
     def __init__(self, estimator: Any, job: Job, part: Part, make: Callable[[Any, Any], Shortcut]) -> None:
         super().__init__(estimator, job, part)
         self._make: Callable[[Any, Any], Shortcut] | None = make
         self._shortcut: Shortcut | None = None
-        self._rows: Rows | None = None
         self._taken = 0
 
     def fit_group(self, rows: Rows, group: int) -> Any:
@@ -81,11 +75,11 @@ class CheckedFitter(Fitter):
 
     def _try(self, rows: Rows, group: int) -> Any:
         assert self._shortcut is not None
-        if rows is not self._rows:
-            self._rows, self._matrix = rows, feature_matrix(rows)
+        if rows.matrix is None:
+            return None
         try:
             span = rows.span(group)
-            model = self._shortcut(self._matrix[:, span].copy().T, rows.truth[span].copy())
+            model = self._shortcut(rows.matrix[:, span].copy().T, rows.truth[span].copy())
         except Exception:  # `fit` then gives the error that users know
             return None
         self._taken += model is not None

@@ -21,7 +21,7 @@ from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.arrays import ignores_names
 from mlflow_spark_groups.pack.writer import Part
 from mlflow_spark_groups.training.fast import solvers, unnamed
-from mlflow_spark_groups.training.fast.checked import CheckedFitter, feature_matrix, same
+from mlflow_spark_groups.training.fast.checked import CheckedFitter, same
 from mlflow_spark_groups.training.fitter import Fitted
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import Rows
@@ -104,8 +104,8 @@ class LinearFitter(CheckedFitter):
         # A first model of its own tells the pack what the models give, and that they compile.
         if not (self._trusted and self.part.outputs) or self.veto or rows.truth.dtype.kind not in "fiu":
             return super().fit(rows)
-        matrix, y = feature_matrix(rows), rows.truth
-        if matrix.dtype == np.float32 or matrix.dtype.kind not in "fiu" or y.dtype == np.float32:
+        matrix, y = rows.matrix, rows.truth
+        if matrix is None or matrix.dtype.char in "ef?" or y.dtype.char in "ef":  # not fitted in float64
             return super().fit(rows)
         pieces = self._stamp_all(
             rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
