@@ -28,6 +28,7 @@ def main():
     warnings.simplefilter("ignore")
     import mlflow
 
+    warnings.showwarning = lambda *_: None  # MLflow shows some whatever the filters say
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     results = {}
     with tempfile.TemporaryDirectory(prefix="benchmarks-") as folder:

@@ -21,10 +21,10 @@ LOOPBACK = {
     "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
     "AWS_DEFAULT_REGION": "us-east-1",
 }
-QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "PYTHONWARNINGS": "ignore", "TQDM_DISABLE": "1"}
+QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "PYTHONWARNINGS": "ignore"}
 CORES = os.cpu_count()
 TASKS = 2 * CORES  # the explicit partition count of the data and of every peer
-LONG = 12  # seconds: a job that takes longer is not repeated
+LONG = 6  # seconds: a job that takes longer is not repeated
 
 
 @dataclass

@@ -94,7 +94,7 @@ def _small_forests(bench, groups):
     df = frame(groups, groups * 200)
     times = bench.race(
         {
-            "ours": lambda: sg.train(df, data.forest(), group_by="k", target="y"),
+            "ours": lambda: sg.train(df, data.forest(), group_by="k", target="y", progress=False),
             "loop": lambda: fit_each(df, data.forest()),
         }
     )
@@ -159,7 +159,8 @@ _SCRIPT = """
 import sys, joblib, pandas as pd
 df = pd.read_parquet(sys.argv[2])
 for key, rows in df.groupby("k").groups.items():
-    df.loc[rows, "prediction"] = joblib.load(f"{sys.argv[1]}/{key}.joblib").predict(df.loc[rows].filter(like="x").to_numpy())
+    model = joblib.load(f"{sys.argv[1]}/{key}.joblib")
+    df.loc[rows, "prediction"] = model.predict(df.loc[rows].filter(like="x").to_numpy())
 df.to_parquet(sys.argv[3])
 """
 

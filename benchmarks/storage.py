@@ -18,7 +18,9 @@ from tests.support.servers import make_s3_bucket, s3_server
 def run(bench):
     groups = bench.size(2000, 20)
     df = native.frame(groups, groups * 200)
-    models = dict(sg.load_model(sg.train(df, data.forest(), group_by="k", target="y").model_uri))
+    models = dict(
+        sg.load_model(sg.train(df, data.forest(), group_by="k", target="y", progress=False).model_uri)
+    )
     (folder := bench.path("s3")).mkdir()
     with (
         s3_server(folder) as server,

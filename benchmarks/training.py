@@ -12,7 +12,9 @@ FEATURES = data.names()
 
 
 def train(df, estimator, **options):
-    return sg.train(df, estimator, **{"group_by": "k", "target": "y", "features": FEATURES} | options)
+    return sg.train(
+        df, estimator, **{"group_by": "k", "target": "y", "features": FEATURES, "progress": False} | options
+    )
 
 
 def against_tuned(
@@ -41,7 +43,8 @@ def run(bench):
     groups = bench.size(2000, 40)
     df = data.rows(bench.spark, groups, groups * 200)
     for estimator in (data.forest(), data.linear()):  # starts the workers
-        train(df.where("k < 8"), estimator)
+        train(df.where("k < 100"), estimator)
+        peers.tuned_train(df.where("k < 100"), estimator, FEATURES, bench.path("tuned"))
 
     result, times = against_tuned(bench, f"Train {groups:,} forests", df, data.forest(), 2, order_by=["t"])
     yield result

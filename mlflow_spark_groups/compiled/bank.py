@@ -61,7 +61,9 @@ class Bank:
         self.arrays: tuple[np.ndarray, ...] = ()
         if not self.compiled.any():
             return
-        from mlflow_spark_groups.compiled import loading  # imports Numba
+        from mlflow_spark_groups.compiled import kernels, loading  # these import Numba
+
+        self._kernel = kernels.score
 
         sets = one_chunk(table["classes"]).dictionary_encode()
         label_set = sets.indices.to_numpy().astype(np.int64)
@@ -80,9 +82,13 @@ class Bank:
             sound &= (link >= Link.SHARES) == bool(classes)
 
             nodes_at = self._count_nodes(code, code_at)
-            nodes = np.empty(nodes_at[-1], loading.NODE)
+            nodes, scratch = (
+                np.empty(nodes_at[-1], loading.NODE),
+                np.empty((2, np.diff(nodes_at).max()), np.int64),
+            )
             if not (
-                sound.all() and loading.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at)
+                sound.all()
+                and loading.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)
             ):
                 raise ValueError("positions out of range")
         except (LookupError, ValueError) as error:
@@ -126,9 +132,7 @@ class Bank:
         Positions are int64. ``out`` is float64 and gets a regressor's values, a classifier's
         probabilities or, in one column, the position of its label. ``status`` is int8 and starts as zeros.
         """
-        from mlflow_spark_groups.compiled.kernels import score
-
-        score(self.arrays, tuple(inputs), order, starts, slots, proba, out, status)
+        self._kernel(self.arrays, tuple(inputs), order, starts, slots, proba, out, status)
 
 
 def run(

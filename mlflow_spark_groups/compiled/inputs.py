@@ -15,6 +15,10 @@ NARROW, SINGLE, DOUBLE, TEXT, OTHER = range(5)
 DOUBTFUL = 1  # the answer may differ from the model's own by more than the promised tolerance
 REFUSED = 2  # there is no answer: the model does not take the row's values, or did not compile
 
+# By NumPy's character for a dtype.
+_NUMBER_KINDS = (
+    dict.fromkeys("?bBhH", NARROW) | dict.fromkeys("iIlLqQd", DOUBLE) | {"f": SINGLE, "e": OTHER, "g": OTHER}
+)
 _NO_TEXT = (np.zeros(0, np.uint8), np.zeros(1, np.int64))
 
 
@@ -40,20 +44,16 @@ def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(letters or b"", np.uint8).copy(), starts.copy()
 
 
-def _number_kind(dtype: np.dtype) -> int:
-    if dtype.kind == "f":
-        return {4: SINGLE, 8: DOUBLE}.get(dtype.itemsize, OTHER)
-    return NARROW if dtype.itemsize <= 2 else DOUBLE
-
-
 def read_columns(columns: Sequence[np.ndarray | pd.api.extensions.ExtensionArray], rows: int) -> Inputs:
+    numbers = [
+        _NUMBER_KINDS.get(column.dtype.char) if type(column) is np.ndarray else None for column in columns
+    ]
+    if columns and None not in numbers:
+        return Inputs(np.array(columns, np.float64), np.array(numbers))
     matrix, kinds = np.empty((len(columns), rows)), np.empty(len(columns), np.int64)
     texts: list[pa.Array] = []
-    for i, column in enumerate(columns):
-        if isinstance(column, np.ndarray) and column.dtype.kind in "fiub":
-            matrix[i], kinds[i] = column, _number_kind(column.dtype)
-        else:
-            matrix[i], kinds[i] = _read_through_arrow(column, texts)
+    for i, (column, kind) in enumerate(zip(columns, numbers, strict=True)):
+        matrix[i], kinds[i] = _read_through_arrow(column, texts) if kind is None else (column, kind)
     if not texts:
         return Inputs(matrix, kinds)
     return Inputs(matrix, kinds, *text_buffers(pa.concat_arrays(texts)))

@@ -27,17 +27,19 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         if not chosen and not os.access(_FOLDER, os.W_OK):
             numba.config.CACHE_DIR = str(private_folder() / "kernels")
         try:
-            return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+            return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
+                function
+            )
         finally:
             numba.config.CACHE_DIR = chosen
 
     return decorate
 
 
-def helper(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call. Leaving out its Python wrapper shortens the first compile."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)(
-        function
+def helper(**options: Any) -> Any:
+    """For functions that only kernels call. Leaving out their Python wrappers shortens the first compile."""
+    return numba.njit(
+        error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **options
     )
 
 

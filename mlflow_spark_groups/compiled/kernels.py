@@ -19,13 +19,13 @@ TILE, TABLE = 2048, 1 << 16  # at most this many rows and cells, so that a tile 
 TOLERANCE = 1e-9
 
 
-@helper
+@helper()
 def _span(rows: int) -> int:
     """A column's room: an odd number of whole lanes, so that columns do not evict each other from the cache."""
     return ((rows + LANES - 1) // LANES | 1) * LANES
 
 
-@helper
+@helper()
 def _search(keys: Array, start: int, count: int, value: float) -> int:
     low, high = 0, count
     while low < high:
@@ -37,7 +37,7 @@ def _search(keys: Array, start: int, count: int, value: float) -> int:
     return low if low < count and keys[start + low] == value else -1
 
 
-@helper
+@helper()
 def _search_words(letters: Array, word_at: Array, first: int, count: int, text: Array) -> int:
     low, high = 0, count
     while low < high:
@@ -58,7 +58,7 @@ def _search_words(letters: Array, word_at: Array, first: int, count: int, text: 
     return -1
 
 
-@helper
+@helper()
 def _apply(op: int, source: Array, value: float, made: Array) -> None:
     if op == Op.DIVIDE:
         for row in range(len(made)):
@@ -80,7 +80,7 @@ def _apply(op: int, source: Array, value: float, made: Array) -> None:
             made[row] = x
 
 
-@helper
+@helper()
 def _look_up(
     x: float, values: Array, words: tuple[Array, Array, int, int], texts: tuple[Array, Array], is_text: bool
 ) -> float:
@@ -97,7 +97,7 @@ def _look_up(
     ]
 
 
-@helper
+@helper()
 def _run_steps(
     code: Array,
     numbers: Array,
@@ -109,11 +109,11 @@ def _run_steps(
 ) -> bool:
     """Fill in the table's later columns. Gives False if the columns' types are not what the steps take."""
     letters, word_at, first_word = words
-    rows, width, position, used = len(status), np.int64(code[at.INPUTS]), at.HEADER, 0
+    rows, width, position, used = len(status), code[at.INPUTS] + 0, at.HEADER, 0
     span = _span(rows)
     for _ in range(code[at.STEPS]):
         op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
-        count, n_words = code[position + at.STEP_SOURCES], np.int64(code[position + at.STEP_WORDS])
+        count, n_words = code[position + at.STEP_SOURCES], code[position + at.STEP_WORDS]
         sources, values = position + at.STEP_HEADER, numbers[used : used + code[position + at.STEP_VALUES]]
         kind, any_single = 0, False
         for j in range(count):
@@ -163,7 +163,7 @@ def _run_steps(
     return True
 
 
-@helper
+@helper()
 def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reached: Array) -> None:
     """Take LANES rows down one tree together. Their steps do not wait for each other, nor on a branch."""
     place = registers(LANES)
@@ -183,7 +183,7 @@ def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reach
         reached[lane] = place[lane]
 
 
-@helper
+@helper()
 def _descend_with_care(
     nodes: Array, root: int, numbers: Array, table: Array, span: int, reached: Array
 ) -> None:
@@ -203,7 +203,7 @@ def _descend_with_care(
             moved, reached[lane] = moved | (below != reached[lane]), below
 
 
-@helper
+@helper()
 def _add_trees(
     code: Array, numbers: Array, nodes: Array, table: Array, rows: int, scores: Array, reached: Array
 ) -> None:
@@ -236,7 +236,7 @@ def _add_trees(
         root += code[sizes + tree]
 
 
-@helper
+@helper()
 def _add_weighted(code: Array, numbers: Array, table: Array, rows: int, scores: Array, sizes: Array) -> None:
     """Also adds up the terms' magnitudes, on which the rounding error depends."""
     span, sources = _span(rows), code[at.HEAD_CODE] + 1
@@ -250,7 +250,7 @@ def _add_weighted(code: Array, numbers: Array, table: Array, rows: int, scores: 
                 sizes[row] += abs(column[row] * factor)
 
 
-@helper
+@helper()
 def _answer(
     link: int, scores: Array, cutoff: float, error: float, labels: Array, proba: bool, out: Array
 ) -> int:
@@ -270,7 +270,7 @@ def _answer(
         return DOUBTFUL if error > TOLERANCE else 0
     if not proba:
         if count == 1 and link != Link.SHARES:
-            best, runner_up = np.int64(scores[0] > cutoff), cutoff
+            best, runner_up = int(scores[0] > cutoff), cutoff
         out[0] = labels[best]
         return DOUBTFUL if abs(scores[min(best, count - 1)] - runner_up) < error else 0
     if link == Link.VOTE:
@@ -328,14 +328,14 @@ def score(
             most_scores = max(most_scores, all_code[code_at[slot] + at.SCORES])
     tile = max(1, min(TILE, starts[-1] - starts[0], TABLE // (widest + most_scores + 1)))
     table, scores = (
-        np.zeros(_span(tile) * widest, np.float64),
-        np.zeros(_span(tile) * most_scores, np.float64),
+        np.empty(_span(tile) * widest, np.float64),
+        np.empty(_span(tile) * most_scores, np.float64),
     )
-    sizes, own = np.zeros(tile, np.float64), np.zeros(most_scores, np.float64)
+    sizes, own = np.empty(tile, np.float64), np.empty(most_scores, np.float64)
     kinds, all_status, reached = (
-        np.zeros(widest, np.int64),
-        np.zeros(tile, np.int64),
-        np.zeros(_span(tile), np.uint64),
+        np.empty(widest, np.int64),
+        np.empty(tile, np.int64),
+        np.empty(_span(tile), np.uint64),
     )
 
     for i in range(len(slots)):

@@ -26,7 +26,7 @@ class Flat(NamedTuple):
 
 
 def flatten(program: Program) -> Flat:
-    head, code, words = program.head, [0] * HEADER, []
+    head, code, words = program.head, [0] * HEADER, list[str]()
     numbers: list[Any] = []
     for step in program.steps:
         code += (step.op, step.flag, len(step.sources), len(step.values), len(step.words), *step.sources)

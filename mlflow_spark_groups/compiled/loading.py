@@ -6,7 +6,7 @@ The scoring kernel reads memory without bounds checks, so every position that it
 import numpy as np
 
 from mlflow_spark_groups.compiled import layout as at
-from mlflow_spark_groups.compiled.jit import kernel
+from mlflow_spark_groups.compiled.jit import helper, kernel
 from mlflow_spark_groups.compiled.program import Link, Op
 
 # Siblings are adjacent, so a step down is `left + (x > value)` and needs no branch. `column` is a table
@@ -15,7 +15,7 @@ from mlflow_spark_groups.compiled.program import Link, Op
 NODE = np.dtype([("value", np.float64), ("left", np.uint32), ("column", np.uint32)], align=True)
 
 
-@kernel(boundscheck=True)
+@helper(boundscheck=True)
 def check_steps(code: np.ndarray, n_numbers: int, n_words: int) -> bool:
     width, position, used = code[at.INPUTS], at.HEADER, 0
     sound = width >= 0
@@ -48,8 +48,8 @@ def check_steps(code: np.ndarray, n_numbers: int, n_words: int) -> bool:
     return sound and scores > 0 and used + at.BASE + scores + weights <= n_numbers
 
 
-@kernel(boundscheck=True)
-def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray) -> bool:
+@helper(boundscheck=True)
+def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray, scratch: np.ndarray) -> bool:
     sources, count = code[at.HEAD_CODE] + 1, code[at.TREES]
     header = sources + code[sources - 1]
     leaf_width, n_nodes, n_splits = code[header], code[header + 1], code[header + 2]
@@ -61,8 +61,9 @@ def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray) -> b
     sets = leaves + (n_nodes - n_splits) * leaf_width
     if count < 0 or leaf_width < 1 or not 0 <= n_splits < n_nodes or sets > len(numbers):
         return False
-    place = np.zeros(n_nodes, np.int64)  # where each stored node goes
-    level = np.zeros(n_nodes, np.int64)
+    place, level = scratch[0], scratch[1]  # of each stored node
+    for stored in range(n_nodes):
+        place[stored] = level[stored] = 0
     root = split = leaf = 0
     for tree in range(count):
         end, output = root + code[sizes + tree], code[sizes + count + tree]
@@ -109,6 +110,7 @@ def load(
     words_at: np.ndarray,
     nodes: np.ndarray,
     nodes_at: np.ndarray,
+    scratch: np.ndarray,
 ) -> bool:
     """Check each program of a bank, and fill in ``nodes``."""
     for slot in range(len(code_at) - 1):
@@ -119,7 +121,7 @@ def load(
         if not check_steps(own_code, len(own_numbers), words_at[slot + 1] - words_at[slot]):
             return False
         if own_code[at.TREES] and not lay_out_trees(
-            own_code, own_numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]]
+            own_code, own_numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]], scratch
         ):
             return False
     return True

@@ -8,9 +8,9 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
-from mlflow_spark_groups.flavor.mlmodel import open_pack
+from mlflow_spark_groups.flavor.mlmodel import locate, open_pack
 from mlflow_spark_groups.internals import workers
-from mlflow_spark_groups.internals.models import is_evaluating, is_serving
+from mlflow_spark_groups.internals.models import is_evaluating, is_serving, skip_input_check
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.routing import score
 from mlflow_spark_groups.storage.environment import prepare_home
@@ -18,9 +18,15 @@ from mlflow_spark_groups.storage.environment import prepare_home
 
 def load(path: str) -> PackAsPyfunc:
     """Cheap, because ``spark_udf`` may call it once per task: what was read stays in the process's cache."""
-    if workers.in_spark_worker():
-        prepare_home()
-    return PackAsPyfunc(open_pack(path))
+    if workers.task_context() is None:
+        return PackAsPyfunc(open_pack(path))
+    prepare_home()
+    skip_input_check()  # the pack checks its columns itself
+    store, checksum = locate(path)
+    pack = Pack.open(store, checksum)
+    return PackAsPyfunc(
+        Pack(store, pack.manifest, checksum)
+    )  # each spark_udf has its own copy of the same pack
 
 
 class PackAsPyfunc:

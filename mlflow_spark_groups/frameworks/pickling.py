@@ -102,7 +102,9 @@ def _local_modules(code_paths: Iterable[str | os.PathLike[str]]) -> list[ModuleT
             by_name.add(top)
         else:
             local.add(top)
-    return [module for top in local - by_name if (module := sys.modules.get(top)) and module.__name__ == top]
+    return [
+        sys.modules[top] for top in local - by_name if getattr(sys.modules.get(top), "__name__", None) == top
+    ]
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def load(data: bytes, flat: Flat) -> Any:
     rest = memoryview(data)[stream_at + stream_size :]
     sources = [rest, memoryview(flat.numbers.tobytes())]
     if statistics := rest[sum(size for source, _, size in table if source == LITERAL) :]:
-        sources += (memoryview(array.reshape(-1).view(np.uint8)) for array in _unpack_trees(statistics, flat))
+        sources += (array.reshape(-1).view(np.uint8).data for array in _unpack_trees(statistics, flat))
     buffers = [bytearray(sources[source][start : start + size]) for source, start, size in table]
     return pickling.loads(data[stream_at : stream_at + stream_size], buffers)
 

@@ -8,3 +8,9 @@ import pandas as pd
 def column_values(frame: pd.DataFrame, position: int) -> Any:
     """A column's NumPy or extension array. Building a Series would cost more than scoring a row."""
     return frame._get_column_array(position)
+
+
+def column_names(frame: pd.DataFrame) -> list[Any]:
+    """``frame.columns.tolist()``, which in pandas 3 takes a detour through NumPy."""
+    texts = getattr(frame.columns._data, "_pa_array", None)
+    return frame.columns.tolist() if texts is None else texts.to_pylist()

@@ -67,3 +67,16 @@ def is_evaluating() -> bool:
         frame.f_globals.get("__name__", "").startswith("mlflow.models.evaluation.")
         for frame, _ in walk_stack(None)
     )
+
+
+def skip_input_check() -> None:
+    """Called by a loader: have the pyfunc model that MLflow is loading hand its input over unchecked.
+
+    The check passes some columns through a Python loop, and costs more than scoring them. If MLflow
+    changes, the check just stays.
+    """
+    for frame, _ in walk_stack(None):
+        if frame.f_globals.get("__name__") == "mlflow.pyfunc" and frame.f_code.co_name == "load_model":
+            if signature := getattr(frame.f_locals.get("model_meta"), "signature", None):
+                signature._is_signature_from_type_hint = True
+            return

@@ -31,6 +31,8 @@ _DIGITS_OF_A_FLOAT = 15
 
 def to_arrow(values: Any, name: str) -> pa.Array:
     """A key column of any container as Arrow, with NaN as null and categories as their values."""
+    if isinstance(values, np.ndarray) and values.dtype.kind == "i":
+        return pa.array(values)
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         source = values
         try:

@@ -60,7 +60,7 @@ class Spec:
     scoring_only: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # for the models' framework
 
-    @property
+    @cached_property
     def inputs(self) -> list[Column]:
         """The columns that scoring needs."""
         by_name: dict[str, Column] = {}

@@ -148,21 +148,28 @@ class Pack:
     def route(self, keys: Sequence[pa.Array], count: int) -> tuple[np.ndarray, np.ndarray]:
         """For each key, the entry that answers and its level; both are -1 where none does."""
         depths = range(len(keys), -1 if self.manifest.counts["fallbacks"] else len(keys) - 1, -1)
-        entries, levels = np.full(count, -1), np.full(count, -1, np.int32)
         if keys and count <= FEW_KEYS:
-            for row, key in enumerate(zip(*(column.to_pylist() for column in keys), strict=True)):
-                for depth in depths:
-                    if (entry := self.entry_of(key[:depth])) >= 0:
-                        entries[row], levels[row] = entry, depth
-                        break
-            return entries, levels
+            found = [
+                self._first_entry(key, depths)
+                for key in zip(*[column.to_pylist() for column in keys], strict=True)
+            ]
+            return np.array([entry for entry, _ in found], np.int64), np.array(
+                [level for _, level in found], np.int32
+            )
+        entries, levels = np.full(count, -1), np.full(count, -1, np.int32)
         index, entry_of_row = self.index()
         rows = index.match(keys, count)
         for depth in reversed(depths):
-            found = entry_of_row[rows[depth]]
-            np.copyto(entries, found, where=found >= 0)
-            np.copyto(levels, depth, where=found >= 0)
+            own = entry_of_row[rows[depth]]
+            np.copyto(entries, own, where=own >= 0)
+            np.copyto(levels, depth, where=own >= 0)
         return entries, levels
+
+    def _first_entry(self, key: Sequence[Any], depths: range) -> tuple[int, int]:
+        for depth in depths:
+            if (entry := self.entry_of(key[:depth])) >= 0:
+                return entry, depth
+        return -1, -1
 
     # Models
 

@@ -27,6 +27,8 @@ def odd_nulls(values: Any) -> list[int]:
 
 def conform(values: Any, column: Column) -> Any:
     """Undo what differs between the ways in which one trained type reaches pandas."""
+    if column.type == "double" and values.dtype.kind == "f":
+        return values
     if column.type == "category":
         return values if isinstance(values, pd.Categorical) else pd.Categorical(values)
     if column.type == "instant" and getattr(values.dtype, "tz", None):

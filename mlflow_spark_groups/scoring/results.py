@@ -55,7 +55,7 @@ class Scores(NamedTuple):
         """An unanswered row is NaN among floats, and None among anything else."""
         unanswered, arrays = self.levels < 0, {}
         for output, values in zip(self.outputs, self.values, strict=True):
-            if unanswered.any():
+            if np.count_nonzero(unanswered):
                 values = values if values.dtype.kind == "f" else values.astype(object)
                 values[unanswered] = None
             arrays[output.name] = values

@@ -13,7 +13,7 @@ import pyarrow as pa
 from mlflow_spark_groups.compiled.inputs import DOUBTFUL, REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
 from mlflow_spark_groups.frameworks.arrays import matrix_of
-from mlflow_spark_groups.internals.frames import column_values
+from mlflow_spark_groups.internals.frames import column_names, column_values
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import locate, names
 from mlflow_spark_groups.pack.reader import Pack
@@ -29,7 +29,7 @@ def score(pack: Pack, frame: pd.DataFrame, method: str, on_unknown: str | None =
         )
     batch = _Batch(pack, frame, method)
     strict = results.check_on_unknown(on_unknown or pack.spec.on_unknown) == "error"
-    rows = np.flatnonzero(batch.entries >= 0)
+    (rows,) = (batch.entries >= 0).nonzero()
     if strict and len(rows) < len(frame):
         raise unknown_group(
             pack, batch.keys, int(batch.entries.argmin()), "Pass on_unknown='null' to give such rows a null."
@@ -54,16 +54,18 @@ def unknown_group(pack: Pack, keys: Sequence[pa.Array], row: int, remedy: str = 
 
 def _runs(values: np.ndarray) -> np.ndarray:
     """Where each run of equal values starts, then the length."""
+    if len(values) == 1:  # a served row
+        return np.array([0, 1])
     edges = np.ones(len(values) + 1, bool)
     np.not_equal(values[1:], values[:-1], out=edges[1:-1])
-    return np.flatnonzero(edges)
+    return edges.nonzero()[0]
 
 
 class _Batch:
     def __init__(self, pack: Pack, frame: pd.DataFrame, method: str) -> None:
         spec, count = pack.spec, len(frame)
         self.pack, self.method, self.outputs = pack, method, results.outputs_of(spec, method)
-        positions = locate(names(spec.inputs), frame.columns.tolist())
+        positions = locate(names(spec.inputs), column_names(frame))
         self.columns = {c.name: column_values(frame, i) for c, i in zip(spec.inputs, positions, strict=True)}
         self.keys = [keyed.canonical(self.columns[key.name], key) for key in spec.keys]
         for column in (*spec.features, *spec.order_by):
@@ -83,6 +85,8 @@ class _Batch:
 
     def _by_entry(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows sorted by entry, where each entry's rows start, and those entries."""
+        if len(rows) == 1:
+            return rows, _runs(rows), self.entries[rows]
         packed = self.entries[rows] << 32 | rows  # sorting values is several times faster than argsort
         packed.sort()
         entries = packed >> 32
@@ -115,7 +119,7 @@ class _Batch:
                 )
             else:
                 status[order[starts[first] : starts[end]]] = REFUSED
-        if not status.any():
+        if not np.count_nonzero(status):
             return rows[:0]
         self.status = status
         return np.flatnonzero(status)

@@ -55,6 +55,11 @@ def value_column(df: Any, name: str) -> Any:
     return column(name)
 
 
+def value_argument(df: Any, name: str) -> Any:
+    """`value_column`, as a name where that will do: PySpark 4 takes 5 ms to make a Column."""
+    return value_column(df, name) if _is_vector(df, name) else quoted(name)
+
+
 def key_column(df: Any, name: str) -> Any:
     """The column in a form in which Spark's idea of equal keys is ours."""
     from pyspark.sql import functions as F

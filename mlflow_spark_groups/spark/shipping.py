@@ -31,7 +31,7 @@ def ship(task: Task, user_code: bytes | None = None) -> Task:
 
         try:
             if "mlflow_spark_groups" not in sys.modules:
-                names: dict[str, Any] = {}
+                names = {}
                 exec(loader, names)
                 names["provide_package"](lambda: archive)
             yield from importlib.import_module("mlflow_spark_groups.spark.shipping").run(*arguments, batches)

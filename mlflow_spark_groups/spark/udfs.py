@@ -40,10 +40,10 @@ def call(
     )
     arguments, flagged = [], {}
     for name in names(inputs):
-        kind, column = frames.arrow_type(df, name), frames.value_column(df, name)
+        kind, column = frames.arrow_type(df, name), frames.value_argument(df, name)
         is_instant = pa.types.is_timestamp(kind) and kind.tz
         if not takes_arrow and (is_instant or (name in names(keys) and pa.types.is_int64(kind))):
-            flagged[name] = kind
+            flagged[name], column = kind, frames.column(name)
             arguments += [
                 F.coalesce(F.unix_micros(column) if is_instant else column, F.lit(0)),
                 column.isNull(),

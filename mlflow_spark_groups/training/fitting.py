@@ -133,7 +133,7 @@ class _Task:
 
         status, errors = np.full(count, "ok", object), np.full(count, None, object)
         if job.gate and not self.is_fallback:
-            for group in np.flatnonzero(~np.broadcast_to(job.gate.passes(scores), count)):
+            for group in np.flatnonzero(~np.broadcast_to(job.gate.passes(scores), count)).tolist():
                 status[group], errors[group] = (
                     "rejected",
                     f"Missed the gate {job.gate.text}: {job.gate.figures(scores, group)}",

@@ -131,11 +131,8 @@ def plan(
     if (options.gate is not None or len(candidates) > 1) and not (options.test_size and roles.targets):
         what = "A choice among candidates" if options.gate is None else "A gate"
         raise InputError(f"{what} is judged on held-out rows. Pass a target and test_size, such as 0.2.")
-    gate = (
-        None
-        if options.gate is None
-        else metrics.Gate.parse(options.gate, estimators.metric_names(candidates))
-    )
+    metric_names = estimators.metric_names(candidates)
+    gate = None if options.gate is None else metrics.Gate.parse(options.gate, metric_names)
     has_predict = "predict" in functions
     spec = replace(
         calling,

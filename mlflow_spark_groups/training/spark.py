@@ -40,16 +40,15 @@ def fit_level(df: Any, job: Job, level: int) -> list[Part]:
     # Columns go by position, since mapInArrow fails on a name with a dot.
     key_names, all_names = names(job.spec.keys), names(job.columns)
     picked = [
-        (frames.key_column if name in key_names else frames.value_column)(df, name) for name in all_names
+        (frames.key_column if name in key_names else frames.value_argument)(df, name) for name in all_names
     ]
-    rows = df.select([column.alias(f"c{i}") for i, column in enumerate(picked)])
+    rows = df.select(picked).toDF(*(f"c{i}" for i in range(len(picked))))
     keys, limit = [F.col(f"c{i}") for i in range(level)], job.max_rows(level)
     with shipping.plain_errors():
         balanced, total = partitioning.balance(rows, keys)
         if not total:
             raise InputError("The data has no rows. Check the filters that made it.")
-        is_thinned = level < len(key_names) and limit and total > THINNED_FROM * limit
-        if is_thinned:
+        if level < len(key_names) and limit and total > THINNED_FROM * limit:
             balanced, _ = partitioning.balance(
                 _thin(rows, len(key_names), level, THINNED_FROM * limit // 10, job), keys
             )
@@ -73,7 +72,7 @@ def _row_hash(rows: Any) -> Any:
     from pyspark.sql import functions as F
 
     # The flags tell (null, 1) from (1, null), since Spark's hash skips nulls.
-    return F.xxhash64(*(part for name in rows.columns for part in (F.col(name), F.isnull(name))))
+    return F.expr(f"xxhash64({', '.join(f'{name}, isnull({name})' for name in rows.columns)})")
 
 
 def _thin(rows: Any, key_count: int, level: int, wanted: int, job: Job) -> Any:

@@ -111,7 +111,8 @@ def test_a_users_classes_load_after_their_source_has_gone(tmp_path):
     for name, factor, code_paths in (("a", 2, None), ("b", 3, ["mine.py"]), ("c", 40, ["mine.py"])):
         (tmp_path / "mine.py").write_text(module.format(factor))
         run_python(
-            f"import mine, mlflow_spark_groups as sg; sg.save_model(mine.Model(), {name!r}, features=['x'], code_paths={code_paths})",
+            f"import mine, mlflow_spark_groups as sg\n"
+            f"sg.save_model(mine.Model(), {name!r}, features=['x'], code_paths={code_paths})",
             tmp_path,
         )
         (tmp_path / "mine.py").unlink()

@@ -62,7 +62,8 @@ def test_an_unanswered_row_never_looks_like_a_label(spark, tmp_path, labels):
 
 
 def test_whatever_types_trained_will_score_with_nulls(spark):
-    schema = "store int, small short, flag boolean, cost decimal(6,2), single float, kind string, day date, at timestamp, sales double"
+    schema = "store int, small short, flag boolean, cost decimal(6,2), single float, "
+    schema += "kind string, day date, at timestamp, sales double"
     moment = dt.datetime(2024, 1, 1, tzinfo=dt.UTC)
     rows = [
         (

@@ -33,7 +33,8 @@ from sklearn.linear_model import LinearRegression
 
 assert "site-packages" in sg.__file__ and importlib.resources.files(sg).joinpath("py.typed").is_file()
 mlflow.set_experiment(experiment_id=mlflow.create_experiment("job", f"spark-file://{os.getcwd()}/artifacts"))
-spark = SparkSession.builder.master("local[1]").config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1").getOrCreate()
+builder = SparkSession.builder.config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")
+spark = builder.master("local[1]").getOrCreate()
 df = spark.range(60).selectExpr("id % 3 as store", "id * 1D as price", "id * (id % 3) * 1D as sales")
 uri = sg.train(df, LinearRegression(), group_by="store", target="sales").model_uri
 scored = df.withColumn("prediction", mlflow.pyfunc.spark_udf(spark, uri)(F.struct("store", "price")))

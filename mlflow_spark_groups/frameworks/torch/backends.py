@@ -98,6 +98,11 @@ def speed_up(module: nn.Module) -> None:
     """Let each large, plain linear layer of a module that nobody else holds choose its back end."""
     for layer in module.modules():
         weight = dict(layer.named_parameters(recurse=False)).get("weight")
-        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer) and weight is not None
-        if is_plain and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_LAYER:
+        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+        if (
+            is_plain
+            and weight is not None
+            and weight.dtype == torch.float32
+            and weight.numel() >= SMALLEST_LAYER
+        ):
             layer.forward = _Forward(layer)

@@ -69,7 +69,9 @@ def guesses(module: nn.Module, features: Sequence[str], shapes: Shapes) -> Itera
     """Rows of zeros, in the shapes and types that the module's layers suggest."""
     widths = dict.fromkeys(layer.in_features for layer in module.modules() if isinstance(layer, nn.Linear))
     dtypes = (np.int64, np.float32) if takes_ids(module) else (np.float32,)
-    cells = [np.zeros((), dtype) for dtype in dtypes] + [np.zeros(width, np.float32) for width in widths]
+    cells: list[np.ndarray] = [np.zeros((), dtype) for dtype in dtypes] + [
+        np.zeros(width, np.float32) for width in widths
+    ]
     cells += [np.zeros(size, dtype) for size in (2, 3, 4, 8) for dtype in dtypes]
     choices = [
         [np.zeros(np.prod(shapes[name], dtype=int), d) for d in dtypes] if name in shapes else cells
@@ -92,7 +94,7 @@ def to_numpy(result: Any) -> Any:
         )
     if isinstance(result, Mapping):
         return {name: to_numpy(part) for name, part in result.items()}
-    if isinstance(result, tuple | list) and all(np.ndim(getattr(part, "shape", part)) for part in result[:1]):
+    if isinstance(result, tuple | list) and result and all(hasattr(part, "shape") for part in result):
         fields = getattr(result, "_fields", [f"_{i}" for i in range(len(result))])
         return {name: to_numpy(part) for name, part in zip(fields, result, strict=True)}
     return np.asarray(result)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ def same(ours: Any, own: Any) -> bool:
             return same(ours.tolist(), own.tolist()) if own.dtype == object else np.array_equal(ours, own)
         scale = np.abs(own[np.isfinite(own)]).max(initial=1e-5)  # an array of zeros may hold rounding noise
         return np.allclose(ours, own, rtol=0, atol=1e-9 * scale, equal_nan=True)
-    if isinstance(own, Real):
+    if isinstance(own, float | np.floating):
         return bool(
             ours == own or abs(ours - own) <= 1e-9 * max(abs(own), 1) or (ours != ours and own != own)
         )
@@ -40,7 +39,7 @@ def same(ours: Any, own: Any) -> bool:
         return ours.keys() == own.keys() and all(same(ours[key], own[key]) for key in own)
     if isinstance(own, list | tuple):
         return len(ours) == len(own) and all(map(same, ours, own))
-    if own is None or isinstance(own, str | bytes | type | np.generic | np.dtype | set) or ours is own:
+    if own is None or isinstance(own, int | str | bytes | type | np.generic | np.dtype | set) or ours is own:
         return bool(ours == own)
     try:
         return same(ours.__reduce_ex__(4)[1:3], own.__reduce_ex__(4)[1:3])

@@ -6,6 +6,7 @@ seed, so the draws depend only on a group's size and are made once.
 
 from __future__ import annotations
 
+import inspect
 from functools import lru_cache
 from typing import Any
 
@@ -50,6 +51,9 @@ class Shortcut:
         self._pattern, self._random = pattern, np.random.RandomState()
         first = pattern.estimators_[0]
         self._tree = type(first)(**first.get_params())
+        self._fit = inspect.unwrap(
+            type(first).fit
+        )  # the wrapper only checks parameters, as the first fit did
         self._seeds = [tree.random_state for tree in pattern.estimators_]
         self._cached_draws = lru_cache(256)(self._draws)
 
@@ -81,11 +85,13 @@ class Shortcut:
         if pattern.bootstrap:
             draws = (self._cached_draws if rows * len(self._seeds) <= _CACHED_DRAWS else self._draws)(rows)
         trees = []
-        with config_context(skip_parameter_validation=True, assume_finite=True):
+        with config_context(assume_finite=True):
             for seed, weights in zip(self._seeds, draws, strict=True):
                 self._random.seed(seed)
                 trees.append(
-                    _copy(self._tree, random_state=self._random).fit(X, target, weights, check_input=False)
+                    self._fit(
+                        _copy(self._tree, random_state=self._random), X, target, weights, check_input=False
+                    )
                 )
                 trees[-1].random_state = seed
         if pattern.oob_score:
