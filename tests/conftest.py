@@ -57,6 +57,13 @@ def experiment(tracking_uri, tmp_path):
     mlflow.end_run()
 
 
+@pytest.fixture(autouse=True)
+def _no_experiment_left_behind():
+    """``set_experiment`` exports its id, which a later test's process would look for in its own store."""
+    yield
+    os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
+
+
 @pytest.fixture
 def tiny_batches(spark):
     """Arrow batches of 7 rows, so that groups span them."""

@@ -169,9 +169,11 @@ class Collector:
             framework.examples(model, shown, self._settings) if self._example is None else [self._example]
         ):
             try:
-                return describe_outputs(
-                    predictor(rows.assign(**keys)[shown].reset_index(drop=True), self._part.method)
-                )
+                sample = rows.assign(**keys)[shown].reset_index(drop=True)
+                answers = predictor(sample.copy(), self._part.method)
+                if spec.has_predict:
+                    self._part.whole_groups |= predictor.depends_on_other_rows(sample, answers)
+                return describe_outputs(answers)
             except Exception as error:
                 cause = cause or f"{type(error).__name__}: {error}"
         if self._example is not None:

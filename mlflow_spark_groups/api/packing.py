@@ -87,6 +87,7 @@ def _prepare(
         arguments.pop("on_unknown", None),
         as_names("order_by", arguments.pop("order_by", None)),
     )
+    arguments.setdefault("whole_groups", bool(order_by))  # order matters only to rows that are seen together
     calling, functions = drafts.take_calling(arguments, on_unknown)
     options, passed_on = saving.split_arguments(arguments, logging)
     if isinstance(models, GroupedModel):

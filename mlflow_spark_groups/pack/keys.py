@@ -156,6 +156,15 @@ def changes(columns: Sequence[pa.Array], rows: int) -> np.ndarray:
     return changed
 
 
+def sortable(values: Any, name: str) -> pa.Array:
+    """An ``order_by`` column as Arrow. An ordered category keeps its own order, not the alphabet's."""
+    if isinstance(values, pd.Categorical):
+        values = pa.array(values)
+    if isinstance(values, pa.Array | pa.ChunkedArray) and getattr(values.type, "ordered", False):
+        return one_chunk(values).indices
+    return to_arrow(values, name)
+
+
 def sort_order(columns: Sequence[pa.Array | pa.ChunkedArray]) -> np.ndarray:
     """A stable order by these columns, nulls first."""
     parts = [

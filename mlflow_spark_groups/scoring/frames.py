@@ -15,6 +15,7 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals.frames import column_values
 from mlflow_spark_groups.pack.columns import Column
 
+_NULLABLE = (pd.arrays.IntegerArray, pd.arrays.BooleanArray)
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
 
 
@@ -29,6 +30,12 @@ def conform(values: Any, column: Column) -> Any:
     """Undo what differs between the ways in which one trained type reaches pandas."""
     if column.type == "double" and values.dtype.kind == "f":
         return values
+    if isinstance(values, _NULLABLE) and not column.loose:  # as Spark 4 sends integers
+        return (
+            values.to_numpy(np.float64, na_value=np.nan)
+            if values.isna().any()
+            else values.to_numpy(values.dtype.type)
+        )
     if column.type == "category":
         return values if isinstance(values, pd.Categorical) else pd.Categorical(values)
     if column.type == "instant" and getattr(values.dtype, "tz", None):

@@ -54,6 +54,23 @@ class Predictor(NamedTuple):
         parts = result if isinstance(result, Mapping) else {PREDICTION: result}
         return {str(name): _per_row(part, len(rows)) for name, part in parts.items()}
 
+    def depends_on_other_rows(self, rows: pd.DataFrame, answers: Mapping[str, np.ndarray]) -> bool:
+        """Whether the later rows, given alone, get other predictions: as they do from a forecaster."""
+        half = len(rows) // 2
+        try:
+            alone = self(rows.iloc[half:].reset_index(drop=True), "predict")
+        except Exception:
+            return True
+        return not all(agree_closely(alone[name], answers[name][half:]) for name in answers)
+
+
+def agree_closely(ours: np.ndarray, own: np.ndarray) -> bool:
+    """The promise: equal labels, and numbers within 1e-9 of their scale, or 1e-5 in float32."""
+    if ours.dtype == object or own.dtype.kind != "f":
+        return np.array_equal(ours.ravel(), own.ravel())
+    tolerance = (1e-5 if own.dtype == np.float32 else 1e-9) * np.abs(np.nan_to_num(own)).max(initial=0)
+    return np.allclose(ours.ravel(), own.ravel(), rtol=0, atol=tolerance, equal_nan=True)
+
 
 def veto(spec: Spec) -> str | None:
     """Why no model of this pack is compiled, if so."""

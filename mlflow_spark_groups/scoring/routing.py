@@ -130,7 +130,7 @@ class _Batch:
             spec.keys or spec.order_by
         ):  # each group alone and in order, even on a fallback
             identity = [pa.array(self.entries[rows]), *(column.take(rows) for column in self.keys)]
-            ordering = [keyed.to_arrow(self.columns[c.name], c.name).take(rows) for c in spec.order_by]
+            ordering = [keyed.sortable(self.columns[c.name], c.name).take(rows) for c in spec.order_by]
             order = keyed.sort_order(identity + ordering)
             changed = keyed.changes([column.take(order) for column in identity], len(rows))
             rows, starts = rows[order], np.flatnonzero(np.r_[True, changed, True])

@@ -18,7 +18,7 @@ from mlflow_spark_groups.compiled.inputs import one_chunk
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.pack.columns import Column, names
 from mlflow_spark_groups.pack.writer import Part, agree
-from mlflow_spark_groups.scoring.own import PREDICTION, Predictor, describe_outputs, veto
+from mlflow_spark_groups.scoring.own import PREDICTION, Predictor, agree_closely, describe_outputs, veto
 from mlflow_spark_groups.scoring.results import PROBA
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.job import Job
@@ -152,8 +152,8 @@ class Fitter:
         ):
             outputs = [Column(output.name, "double", width=output.width) for output in outputs]
         self.part.outputs = agree(self.part.outputs, outputs)
-        if self.job.spec.has_predict and len(sample) > 1:
-            self.part.whole_groups |= _depends_on_other_rows(predictor, sample, answers)
+        if self.job.spec.has_predict:
+            self.part.whole_groups |= predictor.depends_on_other_rows(sample, answers)
         if entry.flat:
             inputs = rows.select(np.array([group])).inputs
             out, status = run(
@@ -165,7 +165,7 @@ class Fitter:
                 if entry.classes
                 else out[status == 0]
             )
-            if not _close(ours, answers[PREDICTION][status == 0]):
+            if not agree_closely(ours, answers[PREDICTION][status == 0]):
                 self.veto = (
                     "its compiled form predicted otherwise than the model, on this release of its library"
                 )
@@ -218,20 +218,3 @@ def labels_in(table: pa.Table) -> set[Any]:
 
 def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else repr(value)
-
-
-def _close(ours: np.ndarray, own: np.ndarray) -> bool:
-    if object in (ours.dtype, own.dtype) or own.dtype.kind != "f":
-        return np.array_equal(ours.ravel(), own.ravel())
-    tolerance = (1e-5 if own.dtype == np.float32 else 1e-9) * np.abs(np.nan_to_num(own)).max(initial=0)
-    return np.allclose(ours.ravel(), own.ravel(), rtol=0, atol=tolerance, equal_nan=True)
-
-
-def _depends_on_other_rows(predictor: Predictor, sample: Any, answers: dict[str, np.ndarray]) -> bool:
-    """Whether the later rows, given alone, get other predictions: as they do from a forecaster."""
-    half = len(sample) // 2
-    try:
-        alone = predictor(sample.iloc[half:].reset_index(drop=True), "predict")
-    except Exception:
-        return True
-    return not all(_close(alone[name], answers[name][half:]) for name in answers)

@@ -79,7 +79,7 @@ class Rows:
             hashes = mix(hashes + _bits(one_chunk(self.table[name])))
         table, group = self.table, np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
         if self.job.order_by:
-            ordering = [keyed.to_arrow(table[name], name) for name in self.job.order_by]
+            ordering = [keyed.sortable(table[name], name) for name in self.job.order_by]
             order = keyed.sort_order([pa.array(group), *ordering, pa.array(hashes)])
         elif keep_order:
             return self, _sums(hashes, self.sizes)

@@ -119,3 +119,22 @@ def log_from_a_udf(spark, run, tracking_uri, variables):
 
 def files_in(spark, folder):
     return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def score_a_network(spark, experiment):
+    """The largest differences from the local module of `transform` and of `spark_udf`."""
+    import torch
+
+    from tests.torch.networks import dense
+
+    network, rows = dense(2, 16, 3), sales()
+    mlflow.set_tracking_uri(os.environ["MLFLOW_TRACKING_URI"])
+    with mlflow.start_run(experiment_id=experiment):
+        uri = sg.log_model(network, features=FEATURES).model_uri
+    truth = network.eval()(torch.tensor(rows[FEATURES].to_numpy(np.float32))).detach().numpy()
+    df, score = spark.createDataFrame(rows), mlflow.pyfunc.spark_udf(spark, uri)
+    both = (sg.load_model(uri).transform(df), df.withColumn("prediction", score(F.struct(*FEATURES))))
+    answers = [
+        [row.prediction for row in sorted(each.select("row", "prediction").collect())] for each in both
+    ]
+    return np.abs(answers - truth).max(axis=(1, 2))

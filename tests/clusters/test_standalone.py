@@ -117,3 +117,7 @@ def test_a_missing_dependency_is_named(bare, experiment_at):
     lightgbm = pytest.importorskip("lightgbm")
     with pytest.raises(sg.GroupsError, match="no module 'lightgbm'.*Install it on every executor"):
         bare.run(jobs.train, experiment_at("gs"), lightgbm.LGBMRegressor())
+
+
+def test_a_network_with_dropout_and_batch_norm(bare, experiment_at):
+    assert (bare.run(jobs.score_a_network, experiment_at("file")) < 1e-5).all()

@@ -181,3 +181,11 @@ def test_a_function_of_single_rows_works_through_spark_udf(spark, tmp_path):
     uri = sg.train(df, fit, predict=predict, group_by="store", target="sales").model_uri
     result = by_udf(to_spark(spark, df, tmp_path), uri).where("store = 3").toPandas()
     assert_close(result.prediction, predict(fit(df[df.store == 3]), result))
+
+
+def test_a_packed_forecaster_is_refused_by_spark_udf(spark, tmp_path):
+    uri = sg.log_model(
+        {1: 5.0}, group_by="store", predict=lambda last, rows: last + np.arange(len(rows))
+    ).model_uri
+    with pytest.raises(Exception, match="needs all the rows of a group"):
+        by_udf(to_spark(spark, NEW[:1], tmp_path), uri, ["store"]).collect()

@@ -273,3 +273,9 @@ def test_tracking_calls_do_not_grow_with_groups_and_autologging_is_silent(monkey
     logged = {metric.key: metric.value for metric in mlflow.get_logged_model(info.model_id).metrics}
     assert logged["groups_ok"] == 2000
     assert logged["median_train_r2"] == pytest.approx(sg.load_model(info.model_uri).groups.train_r2.median())
+
+
+def test_an_ordered_category_gives_its_own_order():
+    months = pd.Categorical(["Mar", "Jan", "Feb", "Apr"], ["Jan", "Feb", "Mar", "Apr"], ordered=True)
+    model = trained(sales(1, 4).assign(month=months, sales=[3.0, 1, 2, 4]), Recorder(), order_by="month")
+    assert model[0].rows_.y.tolist() == [1, 2, 3, 4]

@@ -39,7 +39,7 @@ df = spark.range(60).selectExpr("id % 3 as store", "id * 1D as price", "id * (id
 uri = sg.train(df, LinearRegression(), group_by="store", target="sales").model_uri
 scored = df.withColumn("prediction", mlflow.pyfunc.spark_udf(spark, uri)(F.struct("store", "price")))
 assert all(abs(row.sales - row.prediction) < 1e-9 for row in scored.collect())
-assert "<script" in mlflow.artifacts.load_text(f"{uri}/report.html")
+assert "<script" in open(f"{mlflow.artifacts.download_artifacts(uri)}/report.html").read()
 """
 
 

@@ -33,7 +33,7 @@ def same(ours: Any, own: Any) -> bool:
         return np.allclose(ours, own, rtol=0, atol=1e-9 * scale, equal_nan=True)
     if isinstance(own, float | np.floating):
         return bool(
-            ours == own or abs(ours - own) <= 1e-9 * max(abs(own), 1) or (ours != ours and own != own)
+            ours == own or abs(ours - own) <= 1e-9 * max(abs(float(own)), 1) or (ours != ours and own != own)
         )
     if isinstance(own, dict):
         return ours.keys() == own.keys() and all(same(ours[key], own[key]) for key in own)

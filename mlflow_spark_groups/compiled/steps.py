@@ -1,0 +1,135 @@
+"""The scoring kernel's preprocessing steps."""
+
+import numpy as np
+
+from mlflow_spark_groups.compiled import layout as at
+from mlflow_spark_groups.compiled.inputs import DOUBLE, REFUSED, SINGLE, TEXT
+from mlflow_spark_groups.compiled.jit import helper, window
+from mlflow_spark_groups.compiled.program import Op, Require, Rounding
+from mlflow_spark_groups.compiled.tiles import Array, search, span_of
+
+
+@helper()
+def _search_words(letters: Array, word_at: Array, first: int, count: int, text: Array) -> int:
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        start = word_at[first + middle]
+        length = word_at[first + middle + 1] - start
+        order = length - len(text)
+        for i in range(min(length, len(text))):
+            if letters[start + i] != text[i]:
+                order = np.int64(letters[start + i]) - np.int64(text[i])
+                break
+        if order == 0:
+            return middle
+        if order < 0:
+            low = middle + 1
+        else:
+            high = middle
+    return -1
+
+
+@helper()
+def _apply(op: int, source: Array, value: float, made: Array) -> None:
+    if op == Op.DIVIDE:
+        for row in range(len(made)):
+            made[row] = source[row] / value
+    elif op <= Op.MULTIPLY or op == Op.TO_FLOAT32:  # exact: a factor of 1 or a shift of 0 changes nothing
+        factor = value if op == Op.MULTIPLY else 1.0
+        shift = value if op == Op.ADD else -value if op == Op.SUBTRACT else 0.0
+        for row in range(len(made)):
+            made[row] = source[row] * factor + shift
+    else:
+        for row in range(len(made)):
+            x = source[row]
+            if op == Op.AS_MISSING:
+                x = np.nan if x == value else x
+            elif op == Op.IS_MISSING:
+                x = 1.0 if x != x else 0.0
+            elif x != x if op == Op.FILL else x < value if op == Op.AT_LEAST else x > value:
+                x = value
+            made[row] = x
+
+
+@helper()
+def _look_up(
+    x: float, values: Array, words: tuple[Array, Array, int, int], texts: tuple[Array, Array], is_text: bool
+) -> float:
+    letters, word_at, first, count = words
+    if x != x:
+        return values[0]
+    if not count:
+        keys = (len(values) - 2) >> 1
+        return values[2 + search(values, 2 + keys, keys, x)]
+    if not is_text:
+        return np.inf
+    return values[
+        2 + _search_words(letters, word_at, first, count, texts[0][texts[1][int(x)] : texts[1][int(x) + 1]])
+    ]
+
+
+@helper()
+def run_steps(
+    code: Array,
+    numbers: Array,
+    words: tuple[Array, Array, int],
+    texts: tuple[Array, Array],
+    table: Array,
+    kinds: Array,
+    status: Array,
+) -> bool:
+    """Fill in the table's later columns. Gives False if the columns' types are not what the steps take."""
+    letters, word_at, first_word = words
+    rows, width, position, used = len(status), code[at.INPUTS] + 0, at.HEADER, 0
+    span = span_of(rows)
+    for _ in range(code[at.STEPS]):
+        op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
+        count, n_words = code[position + at.STEP_SOURCES], code[position + at.STEP_WORDS]
+        sources, values = position + at.STEP_HEADER, numbers[used : used + code[position + at.STEP_VALUES]]
+        kind, any_single = 0, False
+        for j in range(count):
+            kind = max(kind, kinds[code[sources + j]])
+            any_single |= kinds[code[sources + j]] == SINGLE
+        by_type = op == Op.REQUIRE and flag == Require.NOT_FLOAT32
+        if any_single if by_type else kind > (TEXT if n_words else DOUBLE):
+            return False
+        n_made = 0 if op == Op.REQUIRE else flag if op == Op.ONE_HOT else count
+        single = op == Op.TO_FLOAT32 or (op <= Op.FILL and flag != Rounding.NONE and kind == SINGLE)
+        for j in range(n_made):
+            kinds[width + j] = SINGLE if single else DOUBLE
+        for j in range(0 if by_type else n_made if op == Op.ONE_HOT else count):
+            source = window(table, code[sources + (0 if op == Op.ONE_HOT else j)] * span, rows)
+            made = window(table, (0 if op == Op.REQUIRE else width + j) * span, rows)
+            if op == Op.REQUIRE:
+                for row in range(rows):
+                    x = source[row]
+                    if x - x != 0 and flag & (Require.NOT_NAN if x != x else Require.NOT_INFINITE):
+                        status[row] = REFUSED
+            elif op == Op.ONE_HOT:
+                for row in range(rows):
+                    made[row] = source[row] == j
+            elif op == Op.LOOKUP:
+                for row in range(rows):
+                    made[row] = _look_up(
+                        source[row], values, (letters, word_at, first_word, n_words), texts, kind == TEXT
+                    )
+                    if made[row] == np.inf:
+                        status[row] = REFUSED
+            else:
+                value = values[j] if op <= Op.AS_MISSING else 0.0
+                _apply(
+                    op,
+                    source,
+                    np.float64(np.float32(value)) if single and flag == Rounding.BOTH else value,
+                    made,
+                )
+                for row in range(rows if single else 0):
+                    made[row] = np.float32(made[row])
+        width, position, used, first_word = (
+            width + n_made,
+            sources + count,
+            used + len(values),
+            first_word + n_words,
+        )
+    return True
