@@ -11,7 +11,6 @@ import pytest
 from pyspark.sql import functions as F
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
-from torch import nn
 
 import mlflow_spark_groups as sg
 from tests.support.data import FEATURES, sales, to_spark
@@ -31,7 +30,7 @@ def test_snippets_run(page, spark, experiment, tmp_path):
             "mlflow": mlflow,
             "F": F,
             "np": np,
-            "nn": nn,
+            "nn": pytest.importorskip("torch").nn,
             "Ridge": Ridge,
             "RandomForestRegressor": RandomForestRegressor,
         }
