@@ -24,7 +24,8 @@ LOOPBACK = {
 QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "PYTHONWARNINGS": "ignore"}
 CORES = os.cpu_count()
 TASKS = 2 * CORES  # the explicit partition count of the data and of every peer
-LONG = 6  # seconds: a job that takes longer is not repeated
+# Seconds. A long job is timed once after its warm-up; a very long one's warm-up is its timing.
+LONG, VERY_LONG = 6, 20
 
 
 @dataclass
@@ -89,12 +90,13 @@ def once(job):
 
 
 def race(jobs, repeats=3):
-    """Median timings of named jobs, taken in turns after a warm-up. A long job's one run is its timing."""
+    """Median timings of named jobs, taken in turns after a warm-up. Longer jobs are repeated less."""
     first = {name: once(job) for name, job in jobs.items()}
-    runs = {name: [] for name, timing in first.items() if timing.seconds < LONG}
-    for _ in range(repeats):
-        for name in runs:
-            runs[name].append(once(jobs[name]))
+    runs = {name: [] for name, timing in first.items() if timing.seconds < VERY_LONG}
+    for turn in range(repeats):
+        for name, own in runs.items():
+            if not turn or own[0].seconds < LONG:
+                own.append(once(jobs[name]))
     medians = {
         name: Timing(statistics.median(t.seconds for t in own), own[-1].result, max(t.memory for t in own))
         for name, own in runs.items()
