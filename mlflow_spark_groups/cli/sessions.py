@@ -39,4 +39,6 @@ def to_spark(spark: Any, table: Any) -> Any:
     from mlflow_spark_groups.cli.files import to_pandas
 
     spark.conf.set("spark.sql.execution.arrow.pyspark.enabled", "true")
+    # Below this size Spark 3.5 keeps text in Arrow memory that it has freed, and keys come back as zeros.
+    spark.conf.set("spark.sql.execution.arrow.localRelationThreshold", "0")
     return spark.createDataFrame(to_pandas(table), from_arrow_schema(table.schema, prefer_timestamp_ntz=True))
