@@ -143,7 +143,8 @@ def _below_header(uri: str, cells: pa.Table, needed: Sequence[str]) -> pa.Table:
         for row in cells.slice(0, HEADER_WITHIN).to_pylist()
     ]
     at = max(range(len(top)), key=lambda i: (len(set(needed) & set(top[i])), -i))
-    names, rows = top[at], cells.slice(at + 1)
+    # A copy, not a slice: in some releases of Arrow (21 is one), if_else turns sliced text into zeros.
+    names, rows = top[at], cells.take(pa.array(range(at + 1, len(cells)), pa.int64()))
     if len(names) == 1 and not set(needed) <= set(names):
         raise InputError(
             f"{uri} reads as one column, starting with {names[0][:80]!r}, and needs {_listing(needed)}. "

@@ -33,10 +33,10 @@ def read_parquet(spark: Any, uri: str) -> Any:
 
 
 def to_spark(spark: Any, table: Any) -> Any:
-    """An Arrow table as a Spark DataFrame of the same types."""
+    """An Arrow table as a Spark DataFrame of the same types. Spark 3.5 takes it only by way of pandas."""
     from pyspark.sql.pandas.types import from_arrow_schema
 
-    schema = from_arrow_schema(table.schema, prefer_timestamp_ntz=True)
-    if spark.version.startswith("3."):  # it takes no table, and its Arrow path from pandas can garble text
-        table = list(zip(*(column.to_pylist() for column in table.columns), strict=True))
-    return spark.createDataFrame(table, schema)
+    from mlflow_spark_groups.cli.files import to_pandas
+
+    spark.conf.set("spark.sql.execution.arrow.pyspark.enabled", "true")
+    return spark.createDataFrame(to_pandas(table), from_arrow_schema(table.schema, prefer_timestamp_ntz=True))

@@ -45,6 +45,7 @@ def test_help_has_examples_and_imports_nothing_heavy(cli):
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
+@pytest.mark.core
 def test_train_register_and_predict(cli, sales):
     result = train(cli, "--register", "cli-sales")
     assert (result["groups"]["ok"], result["compiled"], result["registered_version"]) == (3, 3, 1)
