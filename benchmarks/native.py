@@ -1,6 +1,5 @@
 """Without Spark: `predict`, pyfunc, packing, serving and the command line."""
 
-import json
 import subprocess
 import sys
 
@@ -8,7 +7,6 @@ import joblib
 import mlflow
 import numpy as np
 import pandas as pd
-import requests
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
 from sklearn.svm import SVR
@@ -16,7 +14,7 @@ from sklearn.svm import SVR
 import mlflow_spark_groups as sg
 from benchmarks import data, peers
 from benchmarks.harness import agree, per_call, row
-from tests.support.processes import free_ports, listening, running
+from tests.support.servers import model_server
 
 FEATURES = data.names()
 
@@ -46,7 +44,8 @@ def pack(bench, models):
 
 
 def _against_own(bench, job, models, df, target):
-    model, own = sg.load_model(pack(bench, models)), peers.DictOfModels(models, FEATURES)
+    model = sg.load_model(pack(bench, models))
+    own = peers.DictOfModels(models, FEATURES)
     times = bench.race({"ours": lambda: model.predict(df), "own": lambda: own.predict(None, df).prediction})
     agree(times["ours"].result, times["own"].result)
     return row(job, "own predict", times["ours"], times["own"], target)
@@ -67,7 +66,8 @@ def run(bench):
             target,
         )
     del deep
-    train, new = frame(10, bench.size(20_000, 1000)), frame(10, bench.size(500_000, 2000), 1)
+    train = frame(10, bench.size(20_000, 1000))
+    new = frame(10, bench.size(500_000, 2000), 1)
     shapes = {
         "small forests": (train, data.forest()),
         "linear models": (train, data.linear()),
@@ -114,7 +114,8 @@ def _small_forests(bench, groups):
     files, new = times["recipe"].result, frame(groups, 200, 1).drop(columns="y")
     singles, model = [new.iloc[[i]] for i in range(len(new))], sg.load_model(uri)
     arrays = [(models[one.k.iloc[0]], one[FEATURES].to_numpy()) for one in singles]
-    ours, own = per_call(model.predict, singles), per_call(lambda pair: pair[0].predict(pair[1]), arrays)
+    ours = per_call(model.predict, singles)
+    own = per_call(lambda pair: pair[0].predict(pair[1]), arrays)
     agree(ours.result, own.result)
     yield row("Score one row, warm, predict", "own predict", ours, own, 5)
 
@@ -129,30 +130,12 @@ def _small_forests(bench, groups):
 
 
 def _served(bench, folder, rows):
-    port, body = (
-        free_ports(1)[0],
-        {"dataframe_split": json.loads(rows.to_json(orient="split", index=False, double_precision=15))},
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        folder,
-        "-p",
-        str(port),
-        "--env-manager",
-        "local",
-    ]
-
-    def ask(_):
-        answer = requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60).json()
-        return [own["prediction"] for own in answer["predictions"]]
-
-    with running(command, bench.path("server"), lambda: listening(port)):
-        return per_call(ask, range(bench.size(20, 2)))
+    body = {"dataframe_split": rows.to_dict("split", index=False)}
+    with model_server(folder, bench.folder) as post:
+        return per_call(
+            lambda _: [own["prediction"] for own in post(body).json()["predictions"]],
+            range(bench.size(20, 2)),
+        )
 
 
 _SCRIPT = """

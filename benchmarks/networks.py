@@ -48,11 +48,9 @@ def _ours(df, uri, columns):
 
 
 def _one_network(bench, name, network, shape, count, targets):
-    df, path, width = (
-        _rows(bench, count, int(np.prod(shape))),
-        str(bench.path("network")),
-        int(np.prod(shape)),
-    )
+    df = _rows(bench, count, int(np.prod(shape)))
+    path = str(bench.path("network"))
+    width = int(np.prod(shape))
     torch.save(network.eval(), path)
     uri = sg.log_model(network, features=["features"], input_shapes={"features": shape}).model_uri
     flat = nn.Sequential(nn.Unflatten(1, shape), network).eval()
@@ -99,12 +97,11 @@ def _one_network(bench, name, network, shape, count, targets):
     )
     agree([own.result for own in times.values()], [times["transform"].result] * len(times), 1e-5)
     # A row at a time is timed on a tenth of the rows.
-    by_row, tenth = (
-        F.udf(lambda x: _run(_loaded(path), x, shape)[0].tolist(), "array<float>"),
-        data.held(df.sample(0.1, seed=0)),
-    )
+    by_row = F.udf(lambda x: _run(_loaded(path), x, shape)[0].tolist(), "array<float>")
+    tenth = data.held(df.sample(0.1, seed=0))
     timing = bench.race({"": lambda: _checksum(tenth.withColumn("prediction", by_row("features")))})[""]
-    job, best = f"{name}, {count:,} rows", min(sizes, key=lambda size: times[size].seconds)
+    job = f"{name}, {count:,} rows"
+    best = min(sizes, key=lambda size: times[size].seconds)
     for way, target in zip(("transform", "spark_udf"), targets, strict=True):
         yield row(f"{job}, {way}", f"predict_batch_udf ({best})", times[way], times[best], target)
     for peer in ("mapPartitions", "mlflow.pytorch"):

@@ -104,7 +104,8 @@ class DictOfModels(mlflow.pyfunc.PythonModel):
         self.models, self.features = models, features
 
     def predict(self, context, model_input, params=None):
-        values, result = model_input[self.features].to_numpy(), np.empty(len(model_input))
+        values = model_input[self.features].to_numpy()
+        result = np.empty(len(model_input))
         for key, rows in model_input.groupby("k").indices.items():
             result[rows] = self.models[key].predict(values[rows])
         return pd.DataFrame({"prediction": result})

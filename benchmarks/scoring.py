@@ -25,7 +25,9 @@ def _tuned(folder, df):
 
 
 def run(bench):
-    groups, many, few = bench.size(2000, 40), bench.size(2_000_000, 20_000), bench.size(100_000, 2000)
+    groups = bench.size(2000, 40)
+    many = bench.size(2_000_000, 20_000)
+    few = bench.size(100_000, 2000)
     uri = train(data.rows(bench.spark, groups, groups * 200), data.forest()).model_uri
     model = sg.load_model(uri)
     files = peers.tuned_files(bench.spark, model, bench.path("tuned"))
@@ -76,10 +78,8 @@ def _many_forests(bench, groups, count):
     assert (sg.load_model(again.result.model_uri).groups.origin == "fitted").sum() == groups // 100
     yield row(f"Retrain 1% of {groups:,} forests with base=", "training anew", again, anew, 5)
 
-    files, df = (
-        peers.tuned_files(bench.spark, sg.load_model(uri), bench.path("tuned")),
-        data.rows(bench.spark, groups, count, seed=1),
-    )
+    files = peers.tuned_files(bench.spark, sg.load_model(uri), bench.path("tuned"))
+    df = data.rows(bench.spark, groups, count, seed=1)
     times = bench.race({"ours": _transform(uri, df), "tuned": _tuned(files, df)})
     agree(times["ours"].result, times["tuned"].result)
     job = f"Score {count:,} rows, {groups:,} forests, transform"

@@ -27,7 +27,8 @@ def run(bench):
         fault_proxy(server, latency=0.02) as slow,
         patch.dict(os.environ, MLFLOW_S3_ENDPOINT_URL=slow.url),
     ):
-        bucket, client = make_s3_bucket(server), boto3.client("s3", endpoint_url=slow.url)
+        bucket = make_s3_bucket(server)
+        client = boto3.client("s3", endpoint_url=slow.url)
         mlflow.set_experiment(experiment_id=mlflow.create_experiment("on S3", f"spark-s3://{bucket}/ours"))
 
         def upload_each():

@@ -50,7 +50,8 @@ def main():
     mlflow.set_experiment("forecasting")
 
     days = daily_flights()
-    past, ahead = days[days["date"] < "2013-10-01"], days[days["date"].between("2013-10-01", "2013-10-14")]
+    past = days[days["date"] < "2013-10-01"]
+    ahead = days[days["date"].between("2013-10-01", "2013-10-14")]
     info = sg.train(
         past,
         fit,

@@ -5,6 +5,26 @@ Spark workers import it without needing MLflow, so nothing heavy may be imported
 """
 
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # for type checkers and editors, which do not follow `__getattr__`
+    from mlflow_spark_groups.api.joblib_folders import export_joblib as export_joblib
+    from mlflow_spark_groups.api.joblib_folders import read_joblib as read_joblib
+    from mlflow_spark_groups.api.mleap import export_mleap as export_mleap
+    from mlflow_spark_groups.api.mleap import load_mleap as load_mleap
+    from mlflow_spark_groups.api.model import GroupedModel as GroupedModel
+    from mlflow_spark_groups.api.model import load_model as load_model
+    from mlflow_spark_groups.api.packing import log_model as log_model
+    from mlflow_spark_groups.api.packing import save_model as save_model
+    from mlflow_spark_groups.api.training import train as train
+    from mlflow_spark_groups.api.verification import verify as verify
+    from mlflow_spark_groups.errors import GroupsError as GroupsError
+    from mlflow_spark_groups.errors import GroupsWarning as GroupsWarning
+    from mlflow_spark_groups.flavor.mlmodel import FLAVOR_NAME as FLAVOR_NAME
+    from mlflow_spark_groups.flavor.requirements import get_default_conda_env as get_default_conda_env
+    from mlflow_spark_groups.flavor.requirements import (
+        get_default_pip_requirements as get_default_pip_requirements,
+    )
 
 _HOMES = {
     "train": "api.training",

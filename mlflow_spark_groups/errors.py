@@ -1,5 +1,7 @@
 """What the package raises and warns of."""
 
+import inspect
+import warnings
 from importlib import import_module
 from types import ModuleType
 
@@ -52,6 +54,14 @@ class MissingExtraError(GroupsError, ImportError):
 
 class GroupsWarning(UserWarning):
     """Something was left out of a result, and the message says what."""
+
+
+def warn(message: str) -> None:
+    """Show a `GroupsWarning` at the user's line, however deep in this package or in MLflow it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("mlflow.", f"{__package__}.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GroupsWarning, stacklevel=level)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -52,10 +52,10 @@ def _regression(
     def mean(values: np.ndarray) -> np.ndarray:
         return np.bincount(group, weights * values, len(sizes)) / total
 
-    shifted = (
-        truth - truth[(np.cumsum(sizes) - sizes)[group]]
-    )  # a constant target then has no variance at all
-    error, variance = mean((truth - predicted) ** 2), mean((shifted - mean(shifted)[group]) ** 2)
+    # A constant target then has no variance at all.
+    shifted = truth - truth[(np.cumsum(sizes) - sizes)[group]]
+    error = mean((truth - predicted) ** 2)
+    variance = mean((shifted - mean(shifted)[group]) ** 2)
     r2 = np.where(variance > 0, 1 - error / variance, error == 0)
     return [
         np.where((sizes < 2) | np.isnan(error), np.nan, r2),
@@ -100,6 +100,11 @@ def _classification(
     return dict(zip(CLASSIFICATION, scores, strict=True))
 
 
+def merit(scores: Mapping[str, np.ndarray]) -> np.ndarray:
+    """What candidates are ranked by, per group: a low RMSE, or else a high accuracy. NaN ranks last."""
+    return np.nan_to_num(-scores["rmse"] if "rmse" in scores else scores.get("accuracy", np.nan), nan=-1e300)
+
+
 @dataclass(frozen=True)
 class Gate:
     """Conditions on metrics that must all hold, such as ``"r2 > 0.75 and mae <= 3"``."""
@@ -126,6 +131,9 @@ class Gate:
             _COMPARISONS[sign](scores.get(name, np.nan), bound) for name, sign, bound in self.conditions
         ]
         return np.all(np.broadcast_arrays(*outcomes), axis=0)
+
+    def reason(self, scores: Mapping[str, np.ndarray], group: int = 0) -> str:
+        return f"Missed the gate {self.text}: {self.figures(scores, group)}"
 
     def figures(self, scores: Mapping[str, np.ndarray], group: int = 0) -> str:
         named = dict.fromkeys(name for name, _, _ in self.conditions)

@@ -11,8 +11,10 @@ import mlflow
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
 
 import mlflow_spark_groups as sg
+from tests.support.data import fit_each, predict_each, sales, saved
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,7 +38,11 @@ def load_printed_model(printed, output):
 
 
 def test_the_quickstart_scores_every_later_flight(tmp_path):
-    printed = succeed(ROOT / "examples/quickstart.py", cwd=tmp_path)
+    code, printed, log = run(ROOT / "examples/quickstart.py", cwd=tmp_path)
+    assert code == 0, log[-4000:]
+    # All that the package says is that cancelled flights have no delay, and it says so at the user's line.
+    assert re.findall(r"(\w+\.py):\d+: (\w*Warning)", log) == [("quickstart.py", "GroupsWarning")]
+    assert "mlflow_spark_groups" not in log
     output = tmp_path / "quickstart-output"
     assert list(tmp_path.iterdir()) == [output]
     assert f"mlflow ui --backend-store-uri sqlite:///{output}/mlflow.db" in printed
@@ -78,9 +84,9 @@ def test_the_forecasts_are_those_of_statsmodels(tmp_path):
 
 def test_mlflow_run_trains_and_scores_a_users_file(tmp_path, experiment):
     rng = np.random.default_rng(0)
-    sales = pd.DataFrame({"store id": ["007", "7"] * 20, "price": rng.random(40), "units": rng.random(40)})
+    table = pd.DataFrame({"store id": ["007", "7"] * 20, "price": rng.random(40), "units": rng.random(40)})
     data = tmp_path / "Ann's sales; $HOME.csv"
-    sales.to_csv(data, index=False)
+    table.to_csv(data, index=False)
 
     def project(entry_point, **parameters):
         given = [part for name, value in parameters.items() for part in ("-P", f"{name}={value}")]
@@ -94,7 +100,7 @@ def test_mlflow_run_trains_and_scores_a_users_file(tmp_path, experiment):
     project("predict", model=uri, data=data, output=tmp_path / "scored.csv")
 
     scored = pd.read_csv(tmp_path / "scored.csv", dtype={"store id": str})
-    assert scored["store id"].tolist() == sales["store id"].tolist()
+    assert scored["store id"].tolist() == table["store id"].tolist()
     assert set(scored["model_level"]) == {1}
     for _, rows in scored.groupby("store id"):
         expected = Ridge(alpha=2).fit(rows[["price"]], rows["units"]).predict(rows[["price"]])
@@ -102,3 +108,27 @@ def test_mlflow_run_trains_and_scores_a_users_file(tmp_path, experiment):
     logged = mlflow.get_logged_model(uri.removeprefix("models:/"))
     assert (logged.name, logged.experiment_id) == ("sales", experiment.experiment_id)
     assert mlflow.get_run(logged.source_run_id).data.tags["mlflow.project.entryPoint"] == "train"
+
+
+def test_the_other_entry_points_move_models_out_and_in(tmp_path, experiment, capfd):
+    def project(entry_point, **parameters):
+        mlflow.projects.run(str(ROOT), entry_point, parameters=parameters, env_manager="local")
+        return capfd.readouterr().out
+
+    models = fit_each(rows := sales(), Ridge())
+    saved(models, tmp_path / "pack")
+    project("export", model=tmp_path / "pack", uri=tmp_path / "files")
+    uri = re.search(r"models:/\S+", project("pack", folder=tmp_path / "files", pattern="{store:d}.joblib"))[0]
+    np.testing.assert_allclose(sg.load_model(uri).predict(rows), predict_each(models, rows))
+    assert "6 ok, 0 failed" in project("inspect", model=uri)
+    assert "files are whole" in project("verify", model=uri)
+
+
+def test_the_mleap_entry_point_uploads_a_bundle(tmp_path, experiment):
+    from examples.mleap_export import TARGET, made_up_markets
+
+    parameters = {"uri": tmp_path / "sales.zip"}
+    run_id = mlflow.projects.run(str(ROOT), "mleap", parameters=parameters, env_manager="local").run_id
+    markets = made_up_markets()
+    assert r2_score(markets[TARGET], sg.load_mleap(tmp_path / "sales.zip").predict(markets)) > 0.75
+    assert mlflow.get_run(run_id).data.metrics["r2"] > 0.75

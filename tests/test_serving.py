@@ -1,18 +1,16 @@
 """A pack in the rest of MLflow and Spark: serving, evaluation and streams."""
 
-import sys
-
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
-import requests
+from sklearn.base import clone
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, r2_score
 
 import mlflow_spark_groups as sg
-from tests.support.processes import free_ports, listening, running
+from tests.support.servers import model_server
 
 KEYS, FEATURES = ["state", "store"], ["price", "promo"]
 FOREST = RandomForestRegressor(n_estimators=3, max_depth=3, random_state=0)
@@ -37,13 +35,6 @@ def own_predictions(estimator, rows, target):
 
 def test_a_served_model_answers_mixed_keys_in_input_order(sales, experiment, tmp_path):
     info = sg.train(sales, FOREST, group_by=KEYS, target="units")
-    (port,) = free_ports(1)
-    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", info.model_uri]
-    command += ["--env-manager", "local", "--host", "127.0.0.1", "--port", port]
-
-    def ask(records, **params):
-        body = {"dataframe_records": records, "params": params}
-        return requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=300)
 
     def predictions(response):
         assert response.ok, response.text
@@ -51,7 +42,11 @@ def test_a_served_model_answers_mixed_keys_in_input_order(sales, experiment, tmp
 
     records = sales[FEATURES + KEYS].to_dict("records")
     expected = own_predictions(FOREST, sales, "units")
-    with running(command, tmp_path / "serve.log", lambda: listening(port), cwd=tmp_path):
+    with model_server(info.model_uri, tmp_path) as post:
+
+        def ask(records, **params):
+            return post({"dataframe_records": records, "params": params})
+
         np.testing.assert_allclose(predictions(ask(records)), expected)
 
         strange = [records[0], records[0] | {"store": 2**53}, records[1]]
@@ -60,6 +55,17 @@ def test_a_served_model_answers_mixed_keys_in_input_order(sales, experiment, tmp
         assert f"store={2**53}" in refusal.text
         answers = np.array(predictions(ask(strange, on_unknown="null")), float)
         np.testing.assert_allclose(answers, [expected[0], np.nan, expected[1]])
+
+
+def test_a_packed_bundle_is_served(sales, experiment, tmp_path):
+    forest = clone(FOREST).fit(sales[FEATURES], sales["units"])
+    sg.export_mleap(forest, tmp_path / "forest.zip", data=sales)
+    info = sg.log_model(sg.load_mleap(tmp_path / "forest.zip"), registered_model_name="bundle")
+    with model_server(f"models:/bundle/{info.registered_model_version}", tmp_path) as post:
+        answer = post({"dataframe_records": sales[FEATURES].to_dict("records")}).json()
+    np.testing.assert_allclose(
+        pd.DataFrame(answer["predictions"]).prediction, forest.predict(sales[FEATURES])
+    )
 
 
 @pytest.mark.parametrize(

@@ -111,11 +111,9 @@ class Collector:
         )
 
     def _encode(self, key: Any, model: Any, first: bool) -> entries.Entry:
-        spec, part, subject = (
-            self.spec,
-            self._part,
-            f"The model of key {key!r}" if self._keys else "The model",
-        )
+        spec = self.spec
+        part = self._part
+        subject = f"The model of key {key!r}" if self._keys else "The model"
         try:
             self._check(model)
             entry = entries.encode(

@@ -4,31 +4,23 @@ from __future__ import annotations
 
 import io
 import os
-import re
-import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import datetime
-from string import Formatter
 from typing import Any, TypeVar
 
 import joblib
-import pyarrow as pa
-import pyarrow.parquet as pq
 
+from mlflow_spark_groups.api.key_files import INDEX, Key, file_names, index_of, new_folder, read_index
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
-from mlflow_spark_groups.errors import GroupsWarning, InputError, ScoringError
+from mlflow_spark_groups.api.patterns import EXAMPLE, Pattern
+from mlflow_spark_groups.errors import InputError, ScoringError, warn
 from mlflow_spark_groups.frameworks import pickling
 from mlflow_spark_groups.storage.store import Store
 
-INDEX = "_keys.parquet"
 FALLBACKS = "fallbacks/"
 IN_FLIGHT = 8
-LONGEST_NAME = 120
-_EXAMPLE = "such as '{store:d}_rf.joblib'"
 
-Key = tuple[Any, ...]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -82,20 +74,19 @@ def read_joblib(uri: str | os.PathLike[str], pattern: str | None = None) -> Jobl
     >>> sg.log_model(sg.read_joblib("gs://bucket/models", "{store:d}_rf.joblib"))  # doctest: +SKIP
     """
     pickling.require_unpickling_allowed()
-    names = None if pattern is None else _Pattern(pattern)
+    names = None if pattern is None else Pattern(pattern)
     store = Store(uri)
     files = sorted(store.list())
     if not files:
         raise InputError(f"{store} is empty or does not exist. Give the folder that holds the joblib files.")
-    group_by, recorded = _read_index(store, files) if INDEX in files else ([], {})
+    group_by, recorded = read_index(store, files) if INDEX in files else ([], {})
     if names is None:
         if not recorded:
             raise InputError(
-                f"{store} does not record its keys. Give a pattern, {_EXAMPLE}, for names like {files[0]!r}."
+                f"{store} does not record its keys. Give a pattern, {EXAMPLE}, for names like {files[0]!r}."
             )
         if any(name.startswith(FALLBACKS) for name in files):
-            message = f"Left out the models in {FALLBACKS}: only train makes a pack with fallbacks."
-            warnings.warn(message, GroupsWarning, stacklevel=2)
+            warn(f"Left out the models in {FALLBACKS}: only train makes a pack with fallbacks.")
         return JoblibFolder(store, group_by, recorded)
 
     keys = {name: key for name in recorded or files if (key := names.key(name)) is not None}
@@ -108,8 +99,7 @@ def read_joblib(uri: str | os.PathLike[str], pattern: str | None = None) -> Jobl
     _refuse_repeats(keys)
     endings = tuple({os.path.splitext(name)[1] for name in keys} - {""})
     if others := [name for name in files if name not in keys and name.endswith(endings)]:
-        message = f"Left out {len(others):,} file(s) that do not match {pattern!r}, such as {others[0]!r}."
-        warnings.warn(message, GroupsWarning, stacklevel=2)
+        warn(f"Left out {len(others):,} file(s) that do not match {pattern!r}, such as {others[0]!r}.")
     return JoblibFolder(store, names.fields, keys)
 
 
@@ -135,15 +125,13 @@ def export_joblib(
         The name of each key's file.
     """
     pack = GroupedModel(pack_of(model))
-    store = Store(uri)
-    if present := store.list():
-        raise InputError(f"{store} is not empty: it holds {min(present)!r}. Export to a new or empty folder.")
+    store = new_folder(uri)
     keys = [(key,) if len(pack.group_by) == 1 else key for key in pack]
     prefixes = pack.fallbacks.query("status == 'ok'")["prefix"].tolist()
     written: list[str] = []
 
     def write(folder: str, keys: list[Key], load: Callable[[Key], Any]) -> list[str]:
-        files = file_names(keys)
+        files = file_names(keys, ".joblib")
         paths = [folder + name for name in files]
         written.extend([*paths, folder + INDEX])
         pickles = zip(paths, map(pickling.dumps, map(load, keys)), strict=True)
@@ -161,67 +149,6 @@ def export_joblib(
         raise
 
 
-class _Pattern:
-    """Reads a key from a file's name."""
-
-    def __init__(self, pattern: str) -> None:
-        self.pattern = pattern
-        try:
-            parts = list(Formatter().parse(pattern))
-        except ValueError as error:
-            raise InputError(
-                f"Cannot read the pattern {pattern!r}: {error}. Write one {_EXAMPLE}."
-            ) from error
-        self.specs = {name: spec or "" for _, name, spec, _ in parts if name is not None}
-        self.fields = list(self.specs)
-        if not self.fields or "" in self.specs:
-            raise InputError(f"The pattern {pattern!r} needs a named field per key column, {_EXAMPLE}.")
-        longest, shortest = "", ""
-        for literal, name, spec, _ in parts:
-            longest += re.escape(literal) + self._field(name, spec or "", longest, "[^/]+")
-            shortest += re.escape(literal) + self._field(name, spec or "", shortest, "[^/]+?")
-        self._longest, self._shortest = re.compile(longest), re.compile(shortest)
-
-    def _field(self, name: str | None, spec: str, before: str, text: str) -> str:
-        if name is None:
-            return ""
-        group = f"f{self.fields.index(name)}"
-        if f"(?P<{group}>" in before:
-            return f"(?P={group})"
-        if re.fullmatch(r"0?\d*d", spec):
-            return f"(?P<{group}>-?[0-9]+)"
-        if "%" in spec and not re.search("%[^YmdHMS]", spec):
-            digits = re.sub("%.", "[0-9]{2}", re.escape(spec).replace("%Y", "[0-9]{4}"))
-            return f"(?P<{group}>{digits})"
-        if spec in ("", "s"):
-            return f"(?P<{group}>{text})"
-        raise InputError(
-            f"The field {name!r} of {self.pattern!r} has the unknown type {spec!r}. Leave the type out for "
-            "text, or use d for an integer, or %Y, %m, %d, %H, %M and %S for a date or time."
-        )
-
-    def key(self, name: str) -> Key | None:
-        one, other = self._longest.fullmatch(name), self._shortest.fullmatch(name)
-        if not one or not other:
-            return None
-        if one.groups() != other.groups():
-            raise InputError(
-                f"{self.pattern!r} can read {name!r} as {one.groups()} or as {other.groups()}. "
-                "Type the numeric fields, as {store:d}, or rename the file."
-            )
-        try:
-            return tuple(map(_typed, one.groups(), self.specs.values()))
-        except ValueError as error:
-            raise InputError(f"{name!r} does not fit {self.pattern!r}: {error}. Rename the file.") from error
-
-
-def _typed(text: str, spec: str) -> Any:
-    if "%" in spec:
-        time = datetime.strptime(text, spec)
-        return time if "%H" in spec else time.date()
-    return int(text) if spec.endswith("d") else text
-
-
 def _as_given(key: Key) -> Any:
     return key[0] if len(key) == 1 else key
 
@@ -234,48 +161,6 @@ def _refuse_repeats(keys: dict[str, Key]) -> None:
                 f"{names[key]!r} and {name!r} both have the key {_as_given(key)!r}. "
                 "Remove one, or leave the field's type out to read it as text."
             )
-
-
-def file_names(keys: list[Key]) -> list[str]:
-    """Names that stay in their folder, and differ even where the file system ignores case."""
-    texts = ["_".join(map(str, key)) if key else "model" for key in keys]
-    stems = [re.sub(r"^\.|[^A-Za-z0-9_.-]", "_", text[:LONGEST_NAME]) for text in texts]
-    uses = Counter(stem.lower() for stem in stems)
-    return [
-        f"{stem}.joblib"
-        if stem and stem == text and uses[stem.lower()] == 1 and None not in key
-        else f"{stem}~{number}.joblib"
-        for number, (key, text, stem) in enumerate(zip(keys, texts, stems, strict=True))
-    ]
-
-
-def index_of(pack: GroupedModel, keys: list[Key], files: list[str]) -> bytes:
-    columns = [
-        pa.array(own, kind) for own, kind in zip(zip(*keys, strict=True), pack.key_types, strict=False)
-    ]
-    label = "file"
-    while label in pack.group_by:
-        label += "_"
-    sink = io.BytesIO()
-    pq.write_table(
-        pa.table([*columns, pa.array(files, pa.string())], names=[*pack.group_by[: len(columns)], label]),
-        sink,
-    )
-    return sink.getvalue()
-
-
-def _read_index(store: Store, present: list[str]) -> tuple[list[str], dict[str, Key]]:
-    try:
-        table = pq.ParquetFile(io.BytesIO(store.get(INDEX))).read()
-    except pa.ArrowException as error:
-        raise InputError(f"{INDEX} in {store} is damaged ({error}). Export the models again.") from error
-    *columns, files = (column.to_pylist() for column in table.columns)
-    if lost := set(files).difference(present):
-        raise InputError(
-            f"{store} lacks {len(lost):,} of the files that its {INDEX} lists, such as {min(lost)!r}. "
-            f"Restore them, or delete {INDEX} and give a pattern."
-        )
-    return table.column_names[:-1], {name: tuple(key) for name, *key in zip(files, *columns, strict=True)}
 
 
 def _overlapped(call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks, metrics
-from mlflow_spark_groups.api import joblib_folders
+from mlflow_spark_groups.api import key_files
+from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.compiled.program import NotCompilable
-from mlflow_spark_groups.errors import GroupsError, GroupsWarning, InputError, TrainingError
+from mlflow_spark_groups.errors import GroupsError, InputError, TrainingError, warn
 from mlflow_spark_groups.frameworks.mleap import archive, checking, reader
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.mleap.checking import Checked
@@ -66,8 +66,6 @@ def export_mleap(
     --------
     >>> export_mleap(model, "s3://models/a.zip", data=test, target="y", gate="r2 > 0.75")  # doctest: +SKIP
     """
-    from mlflow_spark_groups.api.model import GroupedModel, pack_of
-
     if gate is not None:
         if target is None:
             raise InputError(f"The gate {gate!r} needs something to measure against. Pass target.")
@@ -78,7 +76,7 @@ def export_mleap(
         if pack_of(model).spec.has_predict:
             raise InputError("This pack has a predict function, which no bundle can hold. Export pack[key].")
         if model.group_by:
-            return _export_groups(model, Store(uri), data, target, gate)
+            return _export_groups(model, key_files.new_folder(uri), data, target, gate)
         model, features = model[()], model.features
     if not os.fspath(uri).endswith(".zip"):
         raise InputError(
@@ -153,8 +151,7 @@ def _judge(bundles: Mapping[str, Checked], gate: str | None) -> dict[str, float]
         return {}
     known = [~pd.isna(truth) for truth, _ in pairs]
     if unlabelled := sum(int((~own).sum()) for own in known):
-        message = f"{unlabelled:,} rows have no target, so the metrics leave them out."
-        warnings.warn(message, GroupsWarning, stacklevel=3)
+        warn(f"{unlabelled:,} rows have no target, so the metrics leave them out.")
     truth, predicted = (np.concatenate(side)[np.concatenate(known)] for side in zip(*pairs, strict=True))
     classify = next(iter(bundles.values())).classify
     if len(truth) and isinstance(truth[0], str) != isinstance(predicted[0], str):
@@ -178,12 +175,8 @@ def _judge(bundles: Mapping[str, Checked], gate: str | None) -> dict[str, float]
 
 
 def _export_groups(
-    model: Any, store: Store, data: Any, target: str | None, gate: str | None
+    model: GroupedModel, store: Store, data: Any, target: str | None, gate: str | None
 ) -> dict[Any, str]:
-    from mlflow_spark_groups.api.model import pack_of
-
-    if present := store.list():
-        raise InputError(f"{store} is not empty: it holds {min(present)!r}. Export to a new or empty folder.")
     spec = pack_of(model).spec
     rows = _collect(data, [*names(spec.keys), *model.features, target])
     places: dict[Any, list[int]] = {}
@@ -197,13 +190,12 @@ def _export_groups(
         )
     strays = len(rows) - sum(len(places[key]) for key in given)
     if strays or len(model.fallbacks):
-        message = (
+        warn(
             f"A folder holds only groups' own models. Left out {len(model.fallbacks):,} fallback model(s), "
             f"and {strays:,} row(s) of data whose group has no model."
         )
-        warnings.warn(message, GroupsWarning, stacklevel=3)
     keys = [key if len(spec.keys) > 1 else (key,) for key in given]
-    files = [f"{name.removesuffix('.joblib')}.zip" for name in joblib_folders.file_names(keys)]
+    files = key_files.file_names(keys, ".zip")
     with tempfile.TemporaryDirectory() as folder:
         bundles = {}
         for key, name in zip(given, files, strict=True):
@@ -218,7 +210,7 @@ def _export_groups(
         _judge(bundles, gate)
         try:
             store.put_folder(Path(folder))
-            store.put(joblib_folders.INDEX, joblib_folders.index_of(model, keys, files))
+            store.put(key_files.INDEX, key_files.index_of(model, keys, files))
         except BaseException:
             store.delete(store.list().keys() & files)
             raise

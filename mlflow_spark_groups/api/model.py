@@ -139,7 +139,8 @@ class GroupedModel(Mapping[Any, Any]):
         """Like :attr:`groups` for the fallback models, with their ``level`` and their ``prefix`` as a tuple."""
         depth = len(self.group_by)
         table = self._table.filter(pc.field("level") < depth)
-        levels, keys = table["level"].to_pylist(), [own.to_pylist() for own in keys_of(table, depth)]
+        levels = table["level"].to_pylist()
+        keys = [own.to_pylist() for own in keys_of(table, depth)]
         frame = _to_pandas(table)
         frame.insert(
             0, "prefix", [key[:level] for level, key in zip(levels, zip(*keys, strict=True), strict=True)]

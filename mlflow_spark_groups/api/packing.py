@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +18,12 @@ from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks.entries import must_compile
 from mlflow_spark_groups.frameworks.pickling import local_code_by_value
 from mlflow_spark_groups.pack.carry import carry
-from mlflow_spark_groups.pack.columns import as_names, names
+from mlflow_spark_groups.pack.columns import Names, as_names, names
 from mlflow_spark_groups.pack.manifest import FUNCTIONS, Spec
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.writer import Draft, merge, store_shards
 from mlflow_spark_groups.scoring.results import outputs_of
 from mlflow_spark_groups.storage.store import Store
-
-Names = str | Sequence[str] | None
 
 
 def log_model(
@@ -83,10 +81,8 @@ def save_model(
 def _prepare(
     models: Any, group_by: Names, features: Names, arguments: dict[str, Any], logging: bool
 ) -> tuple[saving.Build, saving.SaveOptions, dict[str, Any]]:
-    on_unknown, order_by = (
-        arguments.pop("on_unknown", None),
-        as_names("order_by", arguments.pop("order_by", None)),
-    )
+    on_unknown = arguments.pop("on_unknown", None)
+    order_by = as_names("order_by", arguments.pop("order_by", None))
     arguments.setdefault("whole_groups", bool(order_by))  # order matters only to rows that are seen together
     calling, functions = drafts.take_calling(arguments, on_unknown)
     options, passed_on = saving.split_arguments(arguments, logging)

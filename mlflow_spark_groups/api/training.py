@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,15 +14,13 @@ from mlflow_spark_groups.api.model import pack_of
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks.pickling import local_code_by_value
 from mlflow_spark_groups.internals.models import no_autologging
-from mlflow_spark_groups.pack.columns import names
+from mlflow_spark_groups.pack.columns import Names, names
 from mlflow_spark_groups.pack.writer import Draft
 from mlflow_spark_groups.spark import reach
 from mlflow_spark_groups.spark.frames import is_spark
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import outcome, pandas, retraining, spark, sparkml
 from mlflow_spark_groups.training.job import Job, Options, Roles, plan
-
-Names = str | Sequence[str] | None
 
 
 def train(

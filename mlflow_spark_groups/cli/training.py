@@ -120,10 +120,7 @@ def _read(
 
 
 def _classifies(estimator: Any) -> bool:
-    from sklearn.base import is_classifier
+    from mlflow_spark_groups.training.estimators import classifies
 
-    return (
-        is_classifier(estimator)
-        if hasattr(estimator, "__sklearn_tags__")
-        else hasattr(estimator, "predict_proba")
-    )
+    known = classifies(estimator)
+    return hasattr(estimator, "predict_proba") if known is None else known

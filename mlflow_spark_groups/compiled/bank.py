@@ -82,10 +82,8 @@ class Bank:
             sound &= (link >= Link.SHARES) == bool(classes)
 
             nodes_at = self._count_nodes(code, code_at)
-            nodes, scratch = (
-                np.empty(nodes_at[-1], loading.NODE),
-                np.empty((2, np.diff(nodes_at).max()), np.int64),
-            )
+            nodes = np.empty(nodes_at[-1], loading.NODE)
+            scratch = np.empty((2, np.diff(nodes_at).max()), np.int64)
             if not (
                 sound.all()
                 and loading.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)

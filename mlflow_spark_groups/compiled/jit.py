@@ -15,9 +15,7 @@ from mlflow_spark_groups.bootstrap import private_folder
 
 _FOLDER = Path(__file__).parent
 # Numba watches only the file that defines a kernel, though constants of its neighbours are compiled in.
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))).hexdigest()[
-    :12
-]
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()[:12]
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -58,10 +56,8 @@ def window(typing: Any, array: Any, start: Any, length: Any) -> Any:
     """``array[start : start + length]`` without a slice's checks, which cost more than a short column's work."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        whole, part = (
-            context.make_array(array)(context, builder, given[0]),
-            context.make_array(array)(context, builder),
-        )
+        whole = context.make_array(array)(context, builder, given[0])
+        part = context.make_array(array)(context, builder)
         data, size = builder.gep(whole.data, [given[1]]), whole.itemsize
         context.populate_array(part, data=data, shape=[given[2]], strides=[size], itemsize=size, meminfo=None)
         return part._getvalue()

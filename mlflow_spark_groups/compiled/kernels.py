@@ -25,7 +25,9 @@ def _add_weighted(code: Array, numbers: Array, table: Array, rows: int, scores: 
     for k in range(code[at.SCORES]):
         sums = window(scores, k * span, rows)
         for source in range(sources, sources + code[sources - 1]):
-            column, factor, weight = window(table, code[source] * span, rows), numbers[weight], weight + 1
+            column = window(table, code[source] * span, rows)
+            factor = numbers[weight]
+            weight = weight + 1
             for row in range(rows):
                 sums[row] += column[row] * factor
                 sizes[row] += abs(column[row] * factor)
@@ -56,9 +58,8 @@ def _answer(
         return DOUBTFUL if abs(scores[min(best, count - 1)] - runner_up) < error else 0
     if link == Link.VOTE:
         return REFUSED
-    doubt = (
-        DOUBTFUL if error > 1e-3 else 0
-    )  # of a float32 model: its slack for labels is 100 times its rounding
+    # A float32 model's slack for labels is 100 times its rounding.
+    doubt = DOUBTFUL if error > 1e-3 else 0
     total, top = 0.0, scores[best]
     for k in range(count):
         if link == Link.SOFTMAX:
@@ -88,19 +89,8 @@ def score(
     out_status: Array,
 ) -> None:
     """Score rows ``order[starts[i]:starts[i + 1]]`` with program ``slots[i]``, for each ``i``."""
-    (
-        all_code,
-        code_at,
-        all_numbers,
-        numbers_at,
-        letters,
-        word_at,
-        words_at,
-        nodes,
-        nodes_at,
-        labels,
-        label_set,
-    ) = bank
+    all_code, code_at, all_numbers, numbers_at = bank[:4]
+    letters, word_at, words_at, nodes, nodes_at, labels, label_set = bank[4:]
     matrix, input_kinds, text_letters, text_at = inputs
     widest = most_scores = 0
     for slot in slots:
@@ -108,16 +98,12 @@ def score(
             widest = max(widest, all_code[code_at[slot] + at.WIDTH] + 1)
             most_scores = max(most_scores, all_code[code_at[slot] + at.SCORES])
     tile = max(1, min(TILE, starts[-1] - starts[0], TABLE // (widest + most_scores + 1)))
-    table, scores = (
-        np.empty(span_of(tile) * widest, np.float64),
-        np.empty(span_of(tile) * most_scores, np.float64),
-    )
+    table = np.empty(span_of(tile) * widest, np.float64)
+    scores = np.empty(span_of(tile) * most_scores, np.float64)
     sizes, own = np.empty(tile, np.float64), np.empty(most_scores, np.float64)
-    kinds, all_status, reached = (
-        np.empty(widest, np.int64),
-        np.empty(tile, np.int64),
-        np.empty(span_of(tile), np.uint64),
-    )
+    kinds = np.empty(widest, np.int64)
+    all_status = np.empty(tile, np.int64)
+    reached = np.empty(span_of(tile), np.uint64)
 
     for i in range(len(slots)):
         slot = slots[i]
@@ -125,15 +111,14 @@ def score(
         numbers = all_numbers[numbers_at[slot] : numbers_at[slot + 1]]
         for first in range(starts[i], starts[i + 1], tile):
             rows = min(tile, starts[i + 1] - first)
-            targets, status, span, is_readable = (
-                order[first : first + rows],
-                all_status[:rows],
-                span_of(rows),
-                len(code) > 0,
-            )
+            targets = order[first : first + rows]
+            status = all_status[:rows]
+            span = span_of(rows)
+            is_readable = len(code) > 0
             if is_readable:
                 for source in range(len(input_kinds)):
-                    kinds[source], column = input_kinds[source], window(table, source * span, rows)
+                    kinds[source] = input_kinds[source]
+                    column = window(table, source * span, rows)
                     for row in range(rows):
                         column[row] = matrix[source, uint64(targets[row])]
                 for row in range(rows):
@@ -147,12 +132,10 @@ def score(
                     out_status[target] = REFUSED
                 continue
 
-            head, n_scores, link, scale = (
-                numbers[code[at.HEAD_NUMBERS] :],
-                code[at.SCORES],
-                code[at.LINK],
-                0.0,
-            )
+            head = numbers[code[at.HEAD_NUMBERS] :]
+            n_scores = code[at.SCORES]
+            link = code[at.LINK]
+            scale = 0.0
             for k in range(n_scores):
                 sums = window(scores, k * span, rows)
                 for row in range(rows):

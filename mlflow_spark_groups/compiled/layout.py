@@ -94,7 +94,9 @@ class _Cursor:
 
 def unflatten(flat: Flat, classes: Sequence[Any] = ()) -> Program:
     header = flat.code[:HEADER].tolist()
-    code, numbers, words = _Cursor(flat.code, HEADER), _Cursor(flat.numbers), _Cursor(flat.words)
+    code = _Cursor(flat.code, HEADER)
+    numbers = _Cursor(flat.numbers)
+    words = _Cursor(flat.words)
     steps = []
     for _ in range(header[STEPS]):
         op, flag, n_sources, n_values, n_words = code.take(STEP_HEADER).tolist()
@@ -113,6 +115,12 @@ def unflatten(flat: Flat, classes: Sequence[Any] = ()) -> Program:
     return Program(header[INPUTS], tuple(steps), head)
 
 
+def trees_of(flat: Flat) -> Trees:
+    trees = unflatten(flat).head.terms
+    assert isinstance(trees, Trees)
+    return trees
+
+
 def _unflatten_trees(count: int, code: _Cursor, numbers: _Cursor) -> Trees:
     leaf_width, n_nodes, n_splits = code.take(3).tolist()
     sizes, outputs, feature = code.take(count), code.take(count), code.take(n_nodes)
@@ -125,7 +133,8 @@ def _unflatten_trees(count: int, code: _Cursor, numbers: _Cursor) -> Trees:
         return spread
 
     flags = code.take(n_splits)
-    left, right = per_node(code.take(n_splits) + own, -1), per_node(code.take(n_splits) + own, -1)
+    left = per_node(code.take(n_splits) + own, -1)
+    right = per_node(code.take(n_splits) + own, -1)
     threshold = per_node(numbers.take(n_splits), 0.0)
     values = np.zeros((n_nodes, leaf_width))
     values[feature < 0] = numbers.take((n_nodes - n_splits) * leaf_width).reshape(-1, leaf_width)

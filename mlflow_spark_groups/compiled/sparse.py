@@ -77,8 +77,10 @@ def _add_rows(
 def linear(x: np.ndarray, tiles: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
     """``out = x @ weight.T + bias``, for finite weights."""
     inputs, outputs, depths = x.shape[1], out.shape[1], tiles.shape[1]
-    places, values = np.empty(ROWS * inputs + 1, np.uint16), np.empty(ROWS * inputs + 1, np.float32)
-    starts, sums = np.zeros(depths * ROWS + 1, np.int64), np.zeros(ROWS * WIDTH, np.float32)
+    places = np.empty(ROWS * inputs + 1, np.uint16)
+    values = np.empty(ROWS * inputs + 1, np.float32)
+    starts = np.zeros(depths * ROWS + 1, np.int64)
+    sums = np.zeros(ROWS * WIDTH, np.float32)
     for first in range(0, len(x), ROWS):
         rows, count = min(ROWS, len(x) - first), 0
         for depth in range(depths):

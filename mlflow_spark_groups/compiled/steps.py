@@ -118,18 +118,13 @@ def run_steps(
                         status[row] = REFUSED
             else:
                 value = values[j] if op <= Op.AS_MISSING else 0.0
-                _apply(
-                    op,
-                    source,
-                    np.float64(np.float32(value)) if single and flag == Rounding.BOTH else value,
-                    made,
-                )
+                if single and flag == Rounding.BOTH:
+                    value = np.float64(np.float32(value))
+                _apply(op, source, value, made)
                 for row in range(rows if single else 0):
                     made[row] = np.float32(made[row])
-        width, position, used, first_word = (
-            width + n_made,
-            sources + count,
-            used + len(values),
-            first_word + n_words,
-        )
+        width = width + n_made
+        position = sources + count
+        used = used + len(values)
+        first_word = first_word + n_words
     return True

@@ -24,9 +24,8 @@ def load(path: str) -> PackAsPyfunc:
     skip_input_check()  # the pack checks its columns itself
     store, checksum = locate(path)
     pack = Pack.open(store, checksum)
-    return PackAsPyfunc(
-        Pack(store, pack.manifest, checksum)
-    )  # each spark_udf has its own copy of the same pack
+    # Each spark_udf has its own copy of the same pack.
+    return PackAsPyfunc(Pack(store, pack.manifest, checksum))
 
 
 class PackAsPyfunc:

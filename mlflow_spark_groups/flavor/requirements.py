@@ -27,27 +27,21 @@ def _distribution(package: str) -> str | None:
 
 
 _installed = cache(metadata.packages_distributions)  # slow: it reads every distribution's file list
-
-
 _version = cache(metadata.version)
 
 
 def libraries_of(modules: Iterable[str]) -> dict[str, str]:
     """The installed distributions that these modules belong to, with their versions."""
-    packages = {module.partition(".")[0] for module in modules} - {
-        *sys.stdlib_module_names,
-        PACKAGE,
-        "__main__",
-    }
+    packages = {module.partition(".")[0] for module in modules}
+    packages -= {*sys.stdlib_module_names, PACKAGE, "__main__"}
     names = sorted(filter(None, map(_distribution, packages)))
     return {name: _version(name) for name in names}
 
 
 def pins(libraries: dict[str, str]) -> list[str]:
     versions = {"mlflow": mlflow.__version__} | {name: _version(name) for name in _SCORING} | libraries
-    return [
-        f"{name}=={version.partition('+')[0]}" for name, version in versions.items()
-    ]  # no index has "+cpu"
+    # No index has "+cpu".
+    return [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
 
 
 def get_default_pip_requirements() -> list[str]:

@@ -9,6 +9,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from mlflow_spark_groups.errors import DamagedPackError
 from mlflow_spark_groups.frameworks.base import Framework
 
 # The package (or module) that defines a model's class -> the module here that knows it.
@@ -29,8 +30,6 @@ def named(name: str) -> Framework:
     if name == _PLAIN.kind:
         return _PLAIN
     if name not in _BY_PACKAGE.values():
-        from mlflow_spark_groups.errors import DamagedPackError
-
         raise DamagedPackError(
             f"The pack holds models of the unknown kind {name!r}. Upgrade mlflow-spark-groups."
         )

@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 # Their estimators turn a frame into an array first thing.
-_PACKAGES = tuple(
-    f"sklearn.{name}."
-    for name in (
-        *("linear_model", "svm", "neighbors", "tree", "ensemble", "neural_network", "naive_bayes"),
-        *(
-            "preprocessing._data",
-            "preprocessing._polynomial",
-            "decomposition",
-            "discriminant_analysis",
-            "kernel_ridge",
-        ),
-    )
+_PACKAGES = (
+    "sklearn.decomposition.",
+    "sklearn.discriminant_analysis.",
+    "sklearn.ensemble.",
+    "sklearn.kernel_ridge.",
+    "sklearn.linear_model.",
+    "sklearn.naive_bayes.",
+    "sklearn.neighbors.",
+    "sklearn.neural_network.",
+    "sklearn.preprocessing._data.",
+    "sklearn.preprocessing._polynomial.",
+    "sklearn.svm.",
+    "sklearn.tree.",
 )
 
 
@@ -42,9 +43,8 @@ def ignores_names(estimator: Any) -> bool:
 
         steps = (step for _, step in estimator.steps)
         return get_config()["transform_output"] == "default" and all(map(ignores_names, steps))
-    if not f"{type(estimator).__module__}.".startswith(_PACKAGES) or "_sklearn_output_config" in vars(
-        estimator
-    ):
+    is_known = f"{type(estimator).__module__}.".startswith(_PACKAGES)
+    if not is_known or "_sklearn_output_config" in vars(estimator):
         return False
     parameters = (value for name, value in vars(estimator).items() if name[0] != "_" and name[-1] != "_")
     return all(map(_is_plain, parameters))

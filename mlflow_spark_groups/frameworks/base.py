@@ -35,6 +35,10 @@ class Framework:
         """
         raise NotCompilable(f"{type(model).__name__} has no compiled form")
 
+    def last_step(self, model: Any) -> Any:
+        """The estimator inside a compiled model that gave its head. That one's framework stores the whole."""
+        return model
+
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
         """What must be stored beside the compiled program. Adds the packages it needs to ``seen``."""
         return pickling.dumps(model, seen) if flat is None else remainder.dump(model, flat, seen)
@@ -77,15 +81,15 @@ class Framework:
 
     def predict(self, model: Any, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
         """The model's own answer for a frame of the pack's features."""
-        names = self.features(model)
-        if names is None and hasattr(model, "n_features_in_"):
+        if self.features(model) is None and hasattr(model, "n_features_in_"):
             # It was fitted on an array. Left to pandas, booleans beside numbers would become objects.
             plain = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in rows.dtypes)
             return getattr(model, method)(np.asarray(rows, np.result_type(*rows.dtypes) if plain else None))
-        if (
-            names is not None
-            and names != (given := list(map(self.spelling, rows.columns)))
-            and set(names) <= set(given)
-        ):
-            rows = rows.iloc[:, list(map(given.index, names))]
-        return getattr(model, method)(rows)
+        return getattr(model, method)(self.own_columns(model, rows))
+
+    def own_columns(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame:
+        """The columns that the model was fitted on, in its order, if it names them and all are there."""
+        names, given = self.features(model), [self.spelling(str(name)) for name in rows.columns]
+        if names is None or names == given or not set(names) <= set(given):
+            return rows
+        return rows.iloc[:, list(map(given.index, names))]

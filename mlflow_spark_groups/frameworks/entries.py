@@ -73,6 +73,7 @@ def encode(
     if not veto or framework.self_scoring:
         try:
             flat, reason = flatten(compile_model(model, features)), None
+            framework = frameworks.of(framework.last_step(model))
         except NotCompilable as error:
             reason = str(error)
     if flat is None and (scoring_only or framework.self_scoring):

@@ -62,7 +62,8 @@ def _category_sets(text: str, chosen: np.ndarray, owners: np.ndarray) -> list[np
 
 def _trees(text: str, scores: int) -> Trees:
     """Read LightGBM's text format. A tree's splits come first, then its leaves."""
-    n_splits, decision = _values(text, "num_leaves", np.int64) - 1, _values(text, "decision_type", np.int64)
+    n_splits = _values(text, "num_leaves", np.int64) - 1
+    decision = _values(text, "decision_type", np.int64)
     if not len(n_splits):
         raise NotCompilable("the LightGBM model has no trees")
     if "\nis_linear=1" in text:
@@ -81,7 +82,8 @@ def _trees(text: str, scores: int) -> Trees:
         child = _values(text, field, np.int64)
         return per_node(np.where(child < 0, n_splits[owners] + ~child, child))
 
-    threshold, by_category = _values(text, "threshold", np.float64), decision & _CATEGORICAL > 0
+    threshold = _values(text, "threshold", np.float64)
+    by_category = decision & _CATEGORICAL > 0
     sets = _category_sets(text, threshold[by_category], owners[by_category])
     missing_left = np.where(decision & _NAN_IS_MISSING, decision & _DEFAULT_LEFT > 0, threshold >= 0)
     near_zero = np.where(threshold < 0, np.nextafter(-_ZERO, -1), _ZERO)
@@ -142,7 +144,8 @@ class LightGBM(Boosting):
             a.ravel().tolist() for a in (trees.feature, trees.threshold, trees.values)
         )
         for size, end in zip(trees.sizes.tolist(), np.cumsum(trees.sizes).tolist(), strict=True):
-            splits, leaves = slice(end - size, end - size + size // 2), slice(end - size + size // 2, end)
+            splits = slice(end - size, end - size + size // 2)
+            leaves = slice(end - size + size // 2, end)
             yield b"\nsplit_feature=", _printed(features[splits])
             yield b"\nthreshold=", _printed(thresholds[splits])
             yield b"\nleaf_value=", _printed(values[leaves])

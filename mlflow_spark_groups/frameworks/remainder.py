@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mlflow_spark_groups.compiled.layout import TREES, Flat, positions, unflatten
+from mlflow_spark_groups.compiled.layout import TREES, Flat, positions, trees_of
 from mlflow_spark_groups.compiled.program import Trees
 from mlflow_spark_groups.frameworks import pickling
 
@@ -70,12 +70,6 @@ def load(data: bytes, flat: Flat) -> Any:
     return pickling.loads(data[stream_at : stream_at + stream_size], buffers)
 
 
-def _trees(flat: Flat) -> Trees:
-    trees = unflatten(flat).head.terms
-    assert isinstance(trees, Trees)
-    return trees
-
-
 def _structure(trees: Trees) -> Iterator[tuple[str, np.ndarray]]:
     is_leaf = trees.feature < 0
     yield "left_child", trees.left
@@ -111,8 +105,9 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
     """The bits in which the nodes' statistics differ from a guess, or None if these are other trees."""
     if not node_arrays or len(node_arrays) != flat.code[TREES]:
         return None
-    trees = _trees(flat)
-    nodes, values = np.frombuffer(b"".join(node_arrays), _NODE), np.frombuffer(b"".join(value_arrays))
+    trees = trees_of(flat)
+    nodes = np.frombuffer(b"".join(node_arrays), _NODE)
+    values = np.frombuffer(b"".join(value_arrays))
     if values.size != trees.values.size or not all(
         np.array_equal(nodes[name], part) for name, part in _structure(trees)
     ):
@@ -128,7 +123,7 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
 
 
 def _unpack_trees(data: memoryview, flat: Flat) -> tuple[np.ndarray, np.ndarray]:
-    trees = _trees(flat)
+    trees = trees_of(flat)
     is_split, statistics = trees.feature >= 0, _leaf_guess(trees)
     bits, difference = statistics.view(np.uint64), np.empty(statistics.shape, np.uint64)
     stored = np.frombuffer(data, np.uint8).reshape(-1, len(is_split)).T.copy().view(np.uint64)

@@ -174,11 +174,9 @@ class XGBoost(Boosting):
         )
 
     def echoes(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
-        is_leaf, own, values = (
-            trees.feature < 0,
-            positions(trees.sizes),
-            trees.values[:, 0].astype(np.float32),
-        )
+        is_leaf = trees.feature < 0
+        own = positions(trees.sizes)
+        values = trees.values[:, 0].astype(np.float32)
         conditions = np.nextafter(trees.threshold.astype(np.float32), np.float32(np.inf))
         parents, splits = np.zeros(len(own), np.int64), np.flatnonzero(~is_leaf)
         for children in (trees.left, trees.right):
@@ -203,7 +201,8 @@ class XGBoost(Boosting):
             return super().compile(model, builder, table)
         if Form.STORED_ZEROS in form:
             raise NotCompilable(f"{name} follows a step that scales a sparse matrix")
-        columns, learner = self.columns(model, table, booster.num_features()), _learner(booster)
+        columns = self.columns(model, table, booster.num_features())
+        learner = _learner(booster)
         objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
         if kind != "gbtree":
             raise NotCompilable(f"{name} has booster={kind!r}")
@@ -220,12 +219,14 @@ class XGBoost(Boosting):
         best, count = learner["attributes"].get("best_iteration"), len(saved["trees"])
         if best is not None and booster is not model:
             count = saved["iteration_indptr"][int(best) + 1]
-        trees, known = _trees(saved["trees"][:count], saved["tree_info"][:count]), _categories(learner)
+        trees = _trees(saved["trees"][:count], saved["tree_info"][:count])
+        known = _categories(learner)
         plain = [i for i in range(len(columns)) if i not in known]
         values = tuple(columns[i] for i in plain)
         if Form.SPARSE in form:  # what a sparse matrix leaves out is missing, not zero
             values = builder.add(Op.AS_MISSING, values, 0)
-        values, marker = as_float32(builder, values, takes_nan=True), getattr(model, "missing", np.nan)
+        values = as_float32(builder, values, takes_nan=True)
+        marker = getattr(model, "missing", np.nan)
         if marker is None or (known and marker == marker):
             raise NotCompilable(f"{name} has missing={marker!r}")
         if marker == marker:

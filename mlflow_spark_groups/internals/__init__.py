@@ -1,1 +1,1 @@
-"""Every private name of MLflow, Spark, pandas and scikit-learn that the package relies on."""
+"""The private names of MLflow, Spark and pandas. Those of a fitted model are with its library in `frameworks`."""

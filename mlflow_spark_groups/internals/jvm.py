@@ -30,11 +30,11 @@ def tree_nodes(model: Any) -> list[list[dict[str, Any]]]:
     from pyspark import SparkContext
 
     jackson = SparkContext._jvm.com.fasterxml.jackson
-    mapper, visibility = jackson.databind.ObjectMapper(), jackson.annotation.JsonAutoDetect.Visibility
+    mapper = jackson.databind.ObjectMapper()
+    visibility = jackson.annotation.JsonAutoDetect.Visibility
     mapper.setVisibility(jackson.annotation.PropertyAccessor.FIELD, visibility.ANY)
-    mapper.setVisibility(
-        jackson.annotation.PropertyAccessor.GETTER, visibility.NONE
-    )  # a leaf's getter throws
+    # A leaf's getter throws.
+    mapper.setVisibility(jackson.annotation.PropertyAccessor.GETTER, visibility.NONE)
     mapper.registerModule(_singleton("com.fasterxml.jackson.module.scala.DefaultScalaModule"))
     build = _singleton("org.apache.spark.ml.tree.DecisionTreeModelReadWrite$NodeData").build
     trees = model._java_obj.trees() if hasattr(type(model), "trees") else [model._java_obj]

@@ -67,10 +67,8 @@ class _Disk:
 
     def get(self, checksum: str) -> bytes | None:
         with suppress(OSError):
-            if (
-                checksum.isalnum()
-                and digest(data := (path := self._folder() / checksum).read_bytes()) == checksum
-            ):
+            path = self._folder() / checksum
+            if checksum.isalnum() and digest(data := path.read_bytes()) == checksum:
                 os.utime(path)
                 return data
         return None

@@ -16,6 +16,8 @@ import pyarrow as pa
 from mlflow_spark_groups.compiled.vectors import is_list
 from mlflow_spark_groups.errors import InputError
 
+Names = str | Sequence[str] | None
+
 
 @dataclass(frozen=True)
 class Column:
@@ -73,13 +75,9 @@ def quoted(name: str) -> str:
 
 def as_names(argument: str, value: Any) -> list[str]:
     """An argument that is nothing, a column name or several, as a list."""
-    listed = (
-        []
-        if value is None
-        else list(value)
-        if isinstance(value, Iterable) and not isinstance(value, str)
-        else [value]
-    )
+    if value is None:
+        return []
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for name in listed:
         if not isinstance(name, str):
             raise InputError(

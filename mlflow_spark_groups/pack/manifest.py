@@ -13,13 +13,11 @@ from mlflow_spark_groups.errors import DamagedPackError
 from mlflow_spark_groups.pack.columns import Column
 
 FORMAT = 1
-MANIFEST, GROUPS, FUNCTIONS, USER_CODE, SHARDS = (
-    "manifest.json",
-    "groups.parquet",
-    "functions.pkl",
-    "code.zip",
-    "shards",
-)
+MANIFEST = "manifest.json"
+GROUPS = "groups.parquet"
+FUNCTIONS = "functions.pkl"
+USER_CODE = "code.zip"
+SHARDS = "shards"
 CHUNK = 1 << 17  # bytes under one checksum
 DIGEST = 32  # hexadecimal digits of a checksum
 _SHARD_NAME = re.compile(rf"{SHARDS}/[0-9a-f]{{32}}\.parquet")
@@ -78,9 +76,8 @@ class Manifest:
     spec: Spec
     files: list[File]  # the groups table, then any functions and user code
     shards: list[File]
-    pages: list[
-        list[str | None]
-    ]  # per column (level, then keys): its value at each page's first row, as text
+    # Per column (level, then keys): its value at each page's first row, as text.
+    pages: list[list[str | None]]
     counts: dict[str, int]  # groups by status, and `fallbacks`, `entries`, `compiled`
     libraries: dict[str, str]  # distribution -> version, for those that the pickles need
     python: str | None  # the version whose bytecode the pickles hold, if they hold any

@@ -22,6 +22,7 @@ from mlflow_spark_groups.storage.store import Store
 
 T = TypeVar("T")
 FEW_KEYS = 8  # up to here keys are found page by page; more load the index of all keys
+_PREFETCH = 256  # blocks: well within the disk cache
 _PROGRAM = [field.name for field in PROGRAM_FIELDS]
 _BYTES_PER_KEY_COLUMN = 100  # in the index or a page's dict, roughly
 
@@ -106,7 +107,8 @@ class Pack:
 
         def make() -> tuple[tuple[KeyIndex, np.ndarray], int]:
             table = self.groups([*self._identity_columns, "entry"])
-            index, entries = KeyIndex(table, len(self.spec.keys)), np.append(table["entry"].to_numpy(), -1)
+            index = KeyIndex(table, len(self.spec.keys))
+            entries = np.append(table["entry"].to_numpy(), -1)
             return (index, entries), table.nbytes + _BYTES_PER_KEY_COLUMN * len(table) * len(self.spec.keys)
 
         return self.cached("index", make)
@@ -128,9 +130,8 @@ class Pack:
             table = self._read(self.manifest.files[0], page, [*self._identity_columns, "entry"])
             identities = zip(*(table[name].to_pylist() for name in self._identity_columns), strict=True)
             places = enumerate(table["entry"].to_numpy().tolist())
-            return dict(zip(identities, places, strict=True)), _BYTES_PER_KEY_COLUMN * len(
-                table
-            ) * table.num_columns
+            size = _BYTES_PER_KEY_COLUMN * len(table) * table.num_columns
+            return dict(zip(identities, places, strict=True)), size
 
         return page, identity, self.cached(("page", page), make)
 
@@ -153,9 +154,8 @@ class Pack:
                 self._first_entry(key, depths)
                 for key in zip(*[column.to_pylist() for column in keys], strict=True)
             ]
-            return np.array([entry for entry, _ in found], np.int64), np.array(
-                [level for _, level in found], np.int32
-            )
+            entries = np.array([entry for entry, _ in found], np.int64)
+            return entries, np.array([level for _, level in found], np.int32)
         entries, levels = np.full(count, -1), np.full(count, -1, np.int32)
         index, entry_of_row = self.index()
         rows = index.match(keys, count)
@@ -217,9 +217,6 @@ class Pack:
         if len(missing) > 1:
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(lambda block: len(self.read_block(block, columns)), missing[:_PREFETCH]))
-
-
-_PREFETCH = 256  # blocks: well within the disk cache
 
 
 def _span(block: pq.RowGroupMetaData, columns: Sequence[str] | None) -> tuple[int, int]:

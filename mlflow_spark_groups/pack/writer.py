@@ -180,7 +180,8 @@ def commit(store: Store, draft: Draft) -> tuple[Manifest, str]:
     files = {GROUPS: groups_file, **draft.files}
     for name, data in files.items():
         store.put(name, data)
-    has_model, is_group = table["entry"].to_numpy() >= 0, table["level"].to_numpy() == key_count
+    has_model = table["entry"].to_numpy() >= 0
+    is_group = table["level"].to_numpy() == key_count
     statuses = table["status"].filter(is_group).value_counts().to_pylist()
     counts = dict.fromkeys(("ok", "failed", "rejected"), 0) | {
         row["values"]: row["counts"] for row in statuses

@@ -52,7 +52,8 @@ def histogram(scores: np.ndarray, rejected: np.ndarray, limits: tuple[float, flo
     """How many groups have each score, the rejected stacked on the rest."""
     x = Axis(*limits, LEFT, RIGHT)
     bar = x.bucket(scores, BARS)
-    totals, kept = np.bincount(bar, minlength=BARS), np.bincount(bar[~rejected], minlength=BARS)
+    totals = np.bincount(bar, minlength=BARS)
+    kept = np.bincount(bar[~rejected], minlength=BARS)
     y = Axis(0, totals.max(), BOTTOM, TOP)
     width = (RIGHT - LEFT) / BARS
     marks = ""
@@ -71,7 +72,8 @@ def against_size(
 ) -> str:
     """Each group's score against its number of rows, with the median score at each size."""
     size = np.log10(rows)
-    x, y = Axis(size.min() - 0.05, size.max() + 0.05, LEFT, RIGHT), Axis(*limits, BOTTOM, TOP)
+    x = Axis(size.min() - 0.05, size.max() + 0.05, LEFT, RIGHT)
+    y = Axis(*limits, BOTTOM, TOP)
     across, up = (RIGHT - LEFT) // DOT, (BOTTOM - TOP) // DOT
     cell = x.bucket(size, across) * up + y.bucket(scores, up)
     marks = ""

@@ -27,10 +27,11 @@ def _provide_code(pack: Pack) -> None:
     def unpack() -> tuple[Path, int]:
         return bootstrap.unpack(pack.read_file(USER_CODE) or b""), _OVERHEAD
 
+    # Another version's bytecode crashes the interpreter.
     if pack.manifest.python not in (
         None,
         pickling.PYTHON,
-    ):  # another version's bytecode crashes the interpreter
+    ):
         raise ScoringError(
             f"The pack holds code from a notebook or script for Python {pack.manifest.python}, and this is Python "
             f"{pickling.PYTHON}. Use that version, or put the code in a module and log again with code_paths."

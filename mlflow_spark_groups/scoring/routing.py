@@ -64,7 +64,9 @@ def _runs(values: np.ndarray) -> np.ndarray:
 class _Batch:
     def __init__(self, pack: Pack, frame: pd.DataFrame, method: str) -> None:
         spec, count = pack.spec, len(frame)
-        self.pack, self.method, self.outputs = pack, method, results.outputs_of(spec, method)
+        self.pack = pack
+        self.method = method
+        self.outputs = results.outputs_of(spec, method)
         positions = locate(names(spec.inputs), column_names(frame))
         self.columns = {c.name: column_values(frame, i) for c, i in zip(spec.inputs, positions, strict=True)}
         self.keys = [keyed.canonical(self.columns[key.name], key) for key in spec.keys]
@@ -97,7 +99,8 @@ class _Batch:
         """Score what is compiled, and give the rows that need a model's own method."""
         pack, count, features = self.pack, len(self.entries), self.pack.spec.features
         values = [self.columns[column.name] for column in features]
-        inputs, status = frames.program_inputs(values, features, count), np.zeros(count, np.int8)
+        inputs = frames.program_inputs(values, features, count)
+        status = np.zeros(count, np.int8)
         for own, column in zip(values, features, strict=True):
             if column.type == "any" and not column.width:
                 status[frames.odd_nulls(own)] = DOUBTFUL
@@ -126,9 +129,8 @@ class _Batch:
 
     def run_models(self, rows: np.ndarray) -> None:
         pack, spec = self.pack, self.pack.spec
-        if spec.has_predict and (
-            spec.keys or spec.order_by
-        ):  # each group alone and in order, even on a fallback
+        # Each group alone and in order, even on a fallback.
+        if spec.has_predict and (spec.keys or spec.order_by):
             identity = [pa.array(self.entries[rows]), *(column.take(rows) for column in self.keys)]
             ordering = [keyed.sortable(self.columns[c.name], c.name).take(rows) for c in spec.order_by]
             order = keyed.sort_order(identity + ordering)
@@ -173,7 +175,9 @@ class _Batch:
             )
 
     def _run_model(self, entry: int, span: slice) -> None:
-        pack, rows, predictor = self.pack, self._sorted[span], models.predictor(self.pack, entry)
+        pack = self.pack
+        rows = self._sorted[span]
+        predictor = models.predictor(self.pack, entry)
         if predictor.bare is not None and self._matrix is not None:
             given = self._matrix[:, span].copy().T
         else:

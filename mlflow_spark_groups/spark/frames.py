@@ -66,7 +66,6 @@ def key_column(df: Any, name: str) -> Any:
 
     kind, key = arrow_type(df, name), column(name)
     if pa.types.is_floating(kind):
-        return F.when(
-            ~F.isnan(key), key + F.lit(0).cast(df.schema[name].dataType)
-        )  # NaN is null; -0.0 is 0.0
+        # NaN is null; -0.0 is 0.0.
+        return F.when(~F.isnan(key), key + F.lit(0).cast(df.schema[name].dataType))
     return key.cast("string") if pa.types.is_string(kind) else key  # the cast drops a collation

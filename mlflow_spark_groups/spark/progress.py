@@ -24,7 +24,9 @@ def task_progress(spark: Any, label: str, show: bool) -> Iterator[None]:
             yield
             bar.update()
         return
-    users_group, tracker, done = context.getLocalProperty(_GROUP), context.statusTracker(), threading.Event()
+    users_group = context.getLocalProperty(_GROUP)
+    tracker = context.statusTracker()
+    done = threading.Event()
     group = users_group or uuid.uuid4().hex
     earlier = set(tracker.getJobIdsForGroup(group))
 

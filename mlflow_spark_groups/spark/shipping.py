@@ -22,7 +22,8 @@ _PYTHON_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 def ship(task: Task, user_code: bytes | None = None) -> Task:
     """Wrap a task so that unpickling the wrapper imports nothing of ours."""
     arguments = (pickling.dumps(task), user_code, environment.forwarded_settings())
-    loader, archive = Path(bootstrap.__file__).read_text(encoding="utf-8"), code.package_archive()
+    loader = Path(bootstrap.__file__).read_text(encoding="utf-8")
+    archive = code.package_archive()
 
     def shipped(batches):  # type: ignore[no-untyped-def]  # annotations would be pickled too
         import importlib

@@ -62,11 +62,9 @@ class _OpenGroup:
             self._shrink()
 
     def _shrink(self) -> None:
-        table, places, most = (
-            pa.concat_tables(self._tables),
-            np.concatenate(self._places),
-            self._slicer.max_rows,
-        )
+        table = pa.concat_tables(self._tables)
+        places = np.concatenate(self._places)
+        most = self._slicer.max_rows
         if most and len(table) > most and self._held == len(table):
             kept = draw(places, most, np.array([len(table)]), self._slicer.seed)
             table, places = table.filter(kept), places[kept]
@@ -96,7 +94,8 @@ class Slicer:
         for table in joined(batches, CHUNK_ROWS):
             keys = [keyed.canonical(table[key.name], key) for key in self.keys]
             starts = np.flatnonzero(np.r_[True, keyed.changes(keys, len(table))])
-            keys, rows = [column.take(starts) for column in keys], np.diff(starts, append=len(table))
+            keys = [column.take(starts) for column in keys]
+            rows = np.diff(starts, append=len(table))
             usable = np.ones(len(table), bool)
             for target in self.targets:
                 usable &= ~pc.is_null(table[target], nan_is_null=True).to_numpy()

@@ -34,10 +34,8 @@ def call(
     """The column that ``task`` makes: it maps frames of ``inputs`` to Arrow arrays of as many rows in all."""
     from pyspark.sql import functions as F
 
-    takes_arrow = hasattr(F, "arrow_udf") and tuple(map(int, df.sparkSession.version.split(".")[:2])) >= (
-        4,
-        1,
-    )
+    version = tuple(map(int, df.sparkSession.version.split(".")[:2]))
+    takes_arrow = hasattr(F, "arrow_udf") and version >= (4, 1)
     arguments, flagged = [], {}
     for name in names(inputs):
         kind, column = frames.arrow_type(df, name), frames.value_argument(df, name)
@@ -55,11 +53,9 @@ def call(
         make, given, result = F.arrow_udf, pa.Array, pa.Array
     else:
         function = shipping.ship(partial(_on_pandas, task, names(inputs), names(keys), flagged))
-        make, given, result = (
-            F.pandas_udf,
-            pd.Series,
-            pd.DataFrame if result_type.startswith("struct") else pd.Series,
-        )
+        make = F.pandas_udf
+        given = pd.Series
+        result = pd.DataFrame if result_type.startswith("struct") else pd.Series
     function.__name__ = "mlflow_spark_groups"
     function.__annotations__ = {"batches": Iterator[tuple[given, ...]], "return": Iterator[result]}  # type: ignore[valid-type]
     udf = make(function, result_type)

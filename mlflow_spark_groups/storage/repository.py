@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import sys
 from pathlib import Path
 
 from mlflow.entities import FileInfo
@@ -11,6 +10,7 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED, RESOURCE_DOES_NOT_EX
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from mlflow_spark_groups.errors import AccessError, MissingFileError
+from mlflow_spark_groups.internals.workers import task_context
 from mlflow_spark_groups.storage.backend import TRANSFERS
 from mlflow_spark_groups.storage.environment import prepare_home
 from mlflow_spark_groups.storage.store import Store
@@ -56,7 +56,7 @@ class SparkArtifactRepository(ArtifactRepository):
     def _store(self, writing: bool = False) -> Store:
         """A new one for each call: MLflow keeps repositories for long, and settings change."""
         store = Store(self.artifact_uri)
-        if _on_executor():
+        if task_context():
             prepare_home()
             if writing and store.local_path and any(name in os.environ for name in _CONTAINER_VARIABLES):
                 _require_shared(store.local_path)
@@ -66,11 +66,6 @@ class SparkArtifactRepository(ArtifactRepository):
 def _name(artifact_path: str | None) -> str:
     name = posixpath.normpath(artifact_path or ".")
     return "" if name == "." else name
-
-
-def _on_executor() -> bool:
-    tasks = sys.modules.get("pyspark.taskcontext")
-    return tasks is not None and tasks.TaskContext.get() is not None
 
 
 def _require_shared(root: Path) -> None:

@@ -90,7 +90,8 @@ class S3Folder:
         self._client.download_file(self._bucket, self._root + name, str(target), ExtraArgs=arguments)
 
     def read(self, name: str, start: int, length: int | None) -> bytes:
-        client, arguments = self._client, self._arguments(*_READ_ARGUMENTS, *_BUCKET_ARGUMENTS)
+        client = self._client
+        arguments = self._arguments(*_READ_ARGUMENTS, *_BUCKET_ARGUMENTS)
         if length is not None:
             arguments["Range"] = f"bytes={start}-{start + length - 1}"
         try:

@@ -141,7 +141,8 @@ class Store:
                 raise
             except Exception as error:
                 full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-                fault, cause = Fault.FULL if full else self._backend.diagnose(error), describe(error)
+                fault = Fault.FULL if full else self._backend.diagnose(error)
+                cause = describe(error)
             if fault is not Fault.CUT:
                 break
         if fault is Fault.NO_FILE and action in ("write", "list"):

@@ -131,9 +131,8 @@ class _Describer(cloudpickle.Pickler):
             return tuple, ((obj.co_code, constants, obj.co_names),)
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented:
-            if (
-                isinstance(obj, type) and obj is not str and obj.__module__ != "builtins"
-            ):  # a library's new release may fit otherwise
+            # A library's new release may fit otherwise.
+            if isinstance(obj, type) and obj is not str and obj.__module__ != "builtins":
                 version = getattr(sys.modules.get(obj.__module__.partition(".")[0]), "__version__", "")
                 return str, (f"{obj.__module__}.{obj.__qualname__} {version}",)
             return reduced

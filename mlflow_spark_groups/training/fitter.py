@@ -60,7 +60,8 @@ class Fitted:
             place[groups[groups >= 0]] = first + np.flatnonzero(groups >= 0)
             first += len(piece.table)
         table = pa.concat_tables(piece.table for piece, _ in pieces)
-        whole, first = cls(table if np.array_equal(place, np.arange(len(table))) else table.take(place)), 0
+        whole = cls(table if np.array_equal(place, np.arange(len(table))) else table.take(place))
+        first = 0
         for piece, groups in pieces:
             for name in ("models", "errors", "not_compiled", "params"):
                 notes = getattr(piece, name).items()

@@ -46,10 +46,8 @@ def fit_stream(
 class _Task:
     def __init__(self, job: Job, level: int) -> None:
         self.job, self.level, self.part = job, level, Part()
-        self.writer, self.max_bytes = (
-            ShardWriter(self.part, job.spec.scoring_only),
-            cache.megabytes("GROUP", 1024),
-        )
+        self.writer = ShardWriter(self.part, job.spec.scoring_only)
+        self.max_bytes = cache.megabytes("GROUP", 1024)
         self.fitters = [fast.fitter(estimator, job, self.part) for estimator in job.candidates.values()]
         self.is_fallback = level < len(job.spec.keys)
         self.piece_size, self.seen, self.failed = 1, 0, 0
@@ -134,10 +132,8 @@ class _Task:
         status, errors = np.full(count, "ok", object), np.full(count, None, object)
         if job.gate and not self.is_fallback:
             for group in np.flatnonzero(~np.broadcast_to(job.gate.passes(scores), count)).tolist():
-                status[group], errors[group] = (
-                    "rejected",
-                    f"Missed the gate {job.gate.text}: {job.gate.figures(scores, group)}",
-                )
+                status[group] = "rejected"
+                errors[group] = job.gate.reason(scores, group)
         status[list(fitted.errors)] = "failed"
         fit_rows = training.sizes
         if options.refit and options.test_size:
@@ -148,14 +144,12 @@ class _Task:
             refits = [
                 (fitter.fit(rows.select(members)), members) for fitter, members in subsets if len(members)
             ]
-            fitted, fit_rows = (
-                Fitted.gather([(fitted, np.arange(count)), *refits], count),
-                np.where(again, rows.sizes, fit_rows),
-            )
+            fitted = Fitted.gather([(fitted, np.arange(count)), *refits], count)
+            fit_rows = np.where(again, rows.sizes, fit_rows)
         failed = list(fitted.errors)
         status[failed], errors[failed] = "failed", list(fitted.errors.values())
 
-        prefix = groups.METRIC + ("" if options.test_size else "train_")
+        prefix = options.metric_prefix
         return fitted, {
             "status": status,
             "error": errors,
@@ -179,16 +173,15 @@ def _measure(fitter: Fitter, fitted: Fitted, rows: Rows) -> Scores:
 
 
 def _choose(attempts: list[Fitted], all_scores: list[Scores], count: int) -> tuple[np.ndarray, Scores]:
-    """Per group, the candidate with the lowest RMSE or highest accuracy. The first wins ties."""
+    """Per group, the best candidate. The first wins ties."""
     if len(attempts) == 1:
         return np.zeros(count, np.intp), all_scores[0]
     merit, missing = np.empty((len(attempts), count)), np.full(count, np.nan)
     for own, attempt, scores in zip(merit, attempts, all_scores, strict=True):
-        own[:] = np.nan_to_num(
-            -scores["rmse"] if "rmse" in scores else scores.get("accuracy", missing), nan=-1e300
-        )
+        own[:] = metrics.merit(scores)
         own[list(attempt.errors)] = -np.inf
-    choice, names = merit.argmax(axis=0), dict.fromkeys(name for scores in all_scores for name in scores)
+    choice = merit.argmax(axis=0)
+    names = dict.fromkeys(name for scores in all_scores for name in scores)
     return choice, {
         name: np.array([s.get(name, missing) for s in all_scores])[choice, np.arange(count)] for name in names
     }

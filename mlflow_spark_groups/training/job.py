@@ -13,12 +13,14 @@ from mlflow_spark_groups import metrics
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import Column, as_names, locate
+from mlflow_spark_groups.pack.groups import METRIC
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.spark.reach import Source
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import estimators
 
 FALLBACK_ROWS = 100_000  # a fallback model fits on at most this many
+NO_ROWS = "The data has no rows. Check the filters that made it."
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Options:
     max_rows: int | None = None
     seed: int = 0
     train_metrics: bool = True
+
+    @property
+    def metric_prefix(self) -> str:
+        return METRIC + ("" if self.test_size else "train_")
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,8 @@ class Job:
     digest: int = 0  # of all that is not rows and changes a model
     base: Source | None = None
     allow_fewer_rows: bool = False
-    frozen: frozenset[int] = field(
-        default_factory=frozenset
-    )  # rows of the base's table that stay as they are
+    # Rows of the base's table that stay as they are.
+    frozen: frozenset[int] = frozenset()
 
     @property
     def settings(self) -> dict[str, Any]:

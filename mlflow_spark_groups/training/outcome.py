@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_spark_groups.errors import GroupsWarning, TrainingError
+from mlflow_spark_groups.errors import TrainingError, warn
 from mlflow_spark_groups.pack import groups
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.index import KeyIndex, keys_of
@@ -49,12 +48,10 @@ def _with_fallback_totals(records: pa.Table, depth: int) -> pa.Table:
     is_group = records["level"].to_numpy() == depth
     members = records.filter(is_group)
     owners = np.ravel(KeyIndex(records, depth).match(keys_of(members, depth), len(members)))
-    totals = {
-        name: np.bincount(owners + 1, np.tile(members[name].fill_null(0), depth + 1), len(records) + 1)[
-            1:
-        ].astype(np.int64)
-        for name in ("rows", "unlabelled_rows")
-    }
+    totals = {}
+    for name in ("rows", "unlabelled_rows"):
+        counts = np.tile(members[name].fill_null(0), depth + 1)
+        totals[name] = np.bincount(owners + 1, counts, len(records) + 1)[1:].astype(np.int64)
     return groups.replace(records, **totals)
 
 
@@ -100,10 +97,10 @@ def _warn(job: Job, records: pa.Table, of_fits: dict[str, str]) -> None:
         )
     if notes:
         text = " ".join(notes)
-        warnings.warn(f"{text}\nload_model(uri).groups lists them all.", GroupsWarning, stacklevel=1)
+        warn(f"{text}\nload_model(uri).groups lists them all.")
     if of_fits:
         listed = "".join(f"\n  {category}: {text}" for category, text in of_fits.items())
-        warnings.warn(f"The estimator warned while fitting some groups:{listed}", GroupsWarning, stacklevel=1)
+        warn(f"The estimator warned while fitting some groups:{listed}")
 
 
 def summary(table: pa.Table, key_count: int) -> dict[str, float]:
@@ -115,11 +112,8 @@ def summary(table: pa.Table, key_count: int) -> dict[str, float]:
         **{f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")},
     }
     figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
-    for name in fitted.column_names:
-        if (
-            name.startswith(groups.METRIC)
-            and (values := (own := fitted[name].to_numpy())[np.isfinite(own)]).size
-        ):
-            metric = name.removeprefix(groups.METRIC)
+    for name in (name for name in fitted.column_names if name.startswith(groups.METRIC)):
+        values, metric = fitted[name].to_numpy(), name.removeprefix(groups.METRIC)
+        if (values := values[np.isfinite(values)]).size:
             figures |= {f"mean_{metric}": values.mean(), f"median_{metric}": np.median(values)}
     return {name: float(value) for name, value in figures.items()}

@@ -15,13 +15,13 @@ from mlflow_spark_groups.pack.columns import is_loose
 from mlflow_spark_groups.pack.writer import Part, store_shards
 from mlflow_spark_groups.spark.slicing import CHUNK_ROWS
 from mlflow_spark_groups.training.fitting import fit_stream
-from mlflow_spark_groups.training.job import Job, Roles
+from mlflow_spark_groups.training.job import NO_ROWS, Job, Roles
 
 
 def prepare(df: pd.DataFrame, roles: Roles) -> tuple[pa.Table, pa.Schema, set[str]]:
     """The columns in use, their types, and those of them that have one of pandas' own dtypes."""
     if df.empty:
-        raise InputError("The data has no rows. Check the filters that made it.")
+        raise InputError(NO_ROWS)
     used = df[roles.used]
     for name in roles.keys:
         keyed.to_arrow(used[name], name)

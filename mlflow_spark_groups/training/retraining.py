@@ -47,9 +47,8 @@ def origins(job: Job, chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
 
     def facts() -> tuple[tuple[np.ndarray, np.ndarray], int]:
         table = base.groups(["rows", "fingerprint", "status"])
-        settled = pc.if_else(
-            pc.equal(table["status"], "failed"), 0, table["fingerprint"]
-        )  # failures are tried again
+        # Failures are tried again.
+        settled = pc.if_else(pc.equal(table["status"], "failed"), 0, table["fingerprint"])
         rows, known = (np.append(column.fill_null(0).to_numpy(), 0) for column in (table["rows"], settled))
         return (rows, known), 2 * rows.nbytes
 

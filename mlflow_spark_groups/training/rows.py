@@ -74,10 +74,12 @@ class Rows:
 
     def in_order(self, level: int, keep_order: bool) -> tuple[Rows, np.ndarray]:
         """Each group's rows in the order that `train` promises, and a fingerprint of each group."""
-        hashes, keys = np.zeros(len(self.table), np.uint64), names(self.job.spec.keys[:level])
+        hashes = np.zeros(len(self.table), np.uint64)
+        keys = names(self.job.spec.keys[:level])
         for name in sorted(set(self.table.column_names) - set(keys)):
             hashes = mix(hashes + _bits(one_chunk(self.table[name])))
-        table, group = self.table, np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
+        table = self.table
+        group = np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
         if self.job.order_by:
             ordering = [keyed.sortable(table[name], name) for name in self.job.order_by]
             order = keyed.sort_order([pa.array(group), *ordering, pa.array(hashes)])
@@ -107,9 +109,8 @@ class Rows:
             chosen = positions(self.sizes) >= np.repeat(self.sizes - held, self.sizes)
         else:
             chosen = draw(positions(self.sizes), held, self.sizes, options.seed + 2**32)
-        return Rows(self.job, self.table.filter(~chosen), self.sizes - held), Rows(
-            self.job, self.table.filter(chosen), held
-        )
+        training = Rows(self.job, self.table.filter(~chosen), self.sizes - held)
+        return training, Rows(self.job, self.table.filter(chosen), held)
 
     @cached_property
     def _frame(self) -> pd.DataFrame:

@@ -21,7 +21,7 @@ from mlflow_spark_groups.spark import frames, partitioning, reach, shipping
 from mlflow_spark_groups.spark.progress import task_progress
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training.fitting import fit_stream
-from mlflow_spark_groups.training.job import Job, Roles
+from mlflow_spark_groups.training.job import NO_ROWS, Job, Roles
 
 THINNED_FROM = 20  # a fallback with this many times its sample's rows is thinned before the shuffle
 _MESSAGES = "shard string, body binary"
@@ -47,7 +47,7 @@ def fit_level(df: Any, job: Job, level: int) -> list[Part]:
     with shipping.plain_errors():
         balanced, total = partitioning.balance(rows, keys)
         if not total:
-            raise InputError("The data has no rows. Check the filters that made it.")
+            raise InputError(NO_ROWS)
         if level < len(key_names) and limit and total > THINNED_FROM * limit:
             balanced, _ = partitioning.balance(
                 _thin(rows, len(key_names), level, THINNED_FROM * limit // 10, job), keys

@@ -59,7 +59,8 @@ def expected(estimator, rows):
 def train(spark, experiment, estimator=None, seed=0, **options):
     mlflow.set_tracking_uri(os.environ["MLFLOW_TRACKING_URI"])
     with mlflow.start_run(experiment_id=experiment):
-        df, estimator = spark.createDataFrame(sales(seed)), forest() if estimator is None else estimator
+        df = spark.createDataFrame(sales(seed))
+        estimator = forest() if estimator is None else estimator
         options |= {"group_by": "store", "target": "sales", "order_by": "row", "progress": False}
         return sg.train(df, estimator, registered_model_name=f"sales-{experiment}", **options).model_uri
 
@@ -73,7 +74,8 @@ def main_job(spark, experiment, estimator=None, through_udf=True, **options):
         for call in put.call_args_list
     )
     rows = sales()
-    truth, df = expected(forest() if estimator is None else estimator, rows), spark.createDataFrame(rows)
+    truth = expected(forest() if estimator is None else estimator, rows)
+    df = spark.createDataFrame(rows)
     scored = [sg.load_model(uri).transform(df)]
     if through_udf:
         score = mlflow.pyfunc.spark_udf(spark, uri)

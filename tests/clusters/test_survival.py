@@ -27,7 +27,9 @@ class Hold:
     """A rule that keeps the first shard back, until it is released."""
 
     def __init__(self):
-        self.request, self.release, self._chosen = None, threading.Event(), first(1, True, is_shard)
+        self.request = None
+        self.release = threading.Event()
+        self._chosen = first(1, True, is_shard)
 
     def __call__(self, request):
         if self._chosen(request):

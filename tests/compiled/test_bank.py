@@ -47,7 +47,8 @@ def models():
 def test_each_row_gets_its_own_program_and_classes():
     table = entries.to_table([entries.encode(model, list(ROWS), set()) for model in models()])
     bank, slots = Bank(table, ROWS.shape[1], CLASSES), np.array([5, 3, 4, 0, 2, 1])
-    order, starts = np.random.default_rng(0).permutation(len(ROWS)), np.array([0, 9, 12, 15, 25, 26, 40])
+    order = np.random.default_rng(0).permutation(len(ROWS))
+    starts = np.array([0, 9, 12, 15, 25, 26, 40])
     out, status = np.empty((len(ROWS), len(CLASSES))), np.zeros(len(ROWS), np.int8)
     bank.score(oracle.inputs_of(ROWS), order, starts, slots, True, out, status)
     for slot, rows in zip(slots, np.split(order, starts[1:-1]), strict=True):
@@ -66,7 +67,8 @@ def test_more_rows_than_one_tile_holds():
 def damage(flat, rng):
     code, numbers = flat.code.copy(), flat.numbers.copy()
     for _ in range(rng.integers(1, 3)):
-        at, how = rng.integers(len(code) if rng.random() < 0.8 else min(len(code), 24)), rng.integers(6)
+        at = rng.integers(len(code) if rng.random() < 0.8 else min(len(code), 24))
+        how = rng.integers(6)
         if how < 2:
             code[at] = np.int32(np.clip(int(code[at]) + rng.integers(-3, 4), -(2**31), 2**31 - 1))
         elif how < 4:
@@ -85,7 +87,8 @@ def damage(flat, rng):
 
 @pytest.mark.parametrize("slot", [0, 1, 2, 3, 5])
 def test_a_damaged_program_is_refused_or_harmless(slot):
-    entry, rng = entries.encode(models()[slot], list(ROWS), set()), np.random.default_rng(slot)
+    entry = entries.encode(models()[slot], list(ROWS), set())
+    rng = np.random.default_rng(slot)
     inputs, outcomes = oracle.inputs_of(ROWS), set()
     whole = (np.arange(len(ROWS)), np.array([0, len(ROWS)]), np.zeros(1, np.int64))
     for _ in range(500):
@@ -97,7 +100,8 @@ def test_a_damaged_program_is_refused_or_harmless(slot):
             outcomes.add("refused")
             continue
         for proba in (False, True):
-            out, status = np.zeros((len(ROWS), len(CLASSES) if proba else 1)), np.zeros(len(ROWS), np.int8)
+            out = np.zeros((len(ROWS), len(CLASSES) if proba else 1))
+            status = np.zeros(len(ROWS), np.int8)
             bank.score(inputs, *whole, proba, out, status)
             assert proba or np.isin(out, range(len(CLASSES))).all()
         outcomes.add("scored")

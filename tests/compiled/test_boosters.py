@@ -9,6 +9,8 @@ import pyarrow as pa
 import pytest
 import xgboost as xgb
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
 
@@ -309,12 +311,25 @@ def test_loading_obeys_mlflows_switch(name, monkeypatch):
         entries.decode(entry)
 
 
-@pytest.mark.parametrize("name", ["LGBMRegressor", "XGBRegressor"])
-def test_leaves_are_not_stored_twice(name):
+WRAPPERS = {
+    "alone": lambda model: model,
+    "pipeline": lambda model: make_pipeline(MaxAbsScaler(), model),
+    "search": lambda model: GridSearchCV(make_pipeline(MaxAbsScaler(), model), {}, cv=2),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", ["LGBMRegressor", "XGBRegressor", "histograms"])
+def test_leaves_are_not_stored_twice(name, wrapper):
     train = numbers(33, rows=300)
-    model = fit(make(name, n_estimators=30), train, "number")
+    last = HistGradientBoostingRegressor(max_bins=16) if name == "histograms" else make(name, n_estimators=30)
+    model = fit(WRAPPERS[wrapper](last), train, "number")
+    expected = model.predict(train)
     entry = entries.encode(model, list(train), set())
     assert len(pa.compress(entry.data, "zstd")) < 0.8 * len(pa.compress(pickle.dumps(model), "zstd"))
+    assert (entries.decode(entry).predict(train) == expected).all() and (
+        model.predict(train) == expected
+    ).all()
 
 
 @pytest.mark.parametrize("name", ["LGBMRegressor", "XGBRegressor"])
@@ -334,6 +349,7 @@ class Prepared(lgb.LGBMRegressor):
 
 def test_a_subclass_gets_its_rows_untouched():
     train = numbers(35)
-    model, rows = Prepared(**LGB).fit(train, target(train)), train.assign(c="abc").astype({"c": object})
+    model = Prepared(**LGB).fit(train, target(train))
+    rows = train.assign(c="abc").astype({"c": object})
     assert "Prepared has no compiled form" in oracle.reason(model, train)
     assert (own_method(model)(rows, "predict") == model.predict(rows)).all()

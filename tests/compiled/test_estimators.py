@@ -119,8 +119,11 @@ def test_histogram_boosting_with_categories(name, kind, chosen, holes):
     kept = {"from_dtype": ["city", "size"], "size": ["size"]}.get(
         chosen if chosen == "from_dtype" else chosen[0], ["city"]
     )
-    train, rows = oracle.mixed(11, holes=holes), oracle.mixed(12, holes=0.1, unseen=True)
-    y, train, rows = target(train, kind), train[oracle.NUMBERS + kept], rows[oracle.NUMBERS + kept]
+    train = oracle.mixed(11, holes=holes)
+    rows = oracle.mixed(12, holes=0.1, unseen=True)
+    y = target(train, kind)
+    train = train[oracle.NUMBERS + kept]
+    rows = rows[oracle.NUMBERS + kept]
     categories = dict.fromkeys([*kept, "c"], "category")
     model = make(f"HistGradientBoosting{name}", categorical_features=chosen).fit(train.astype(categories), y)
     assert entries.compile_model(model, list(train)).head.terms.categories

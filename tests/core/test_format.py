@@ -52,10 +52,8 @@ def shard_of(pack):
 
 
 def rewrite_manifest(pack, change):
-    manifest, model = (
-        json.loads((pack / "manifest.json").read_text()),
-        yaml.safe_load((pack / "MLmodel").read_text()),
-    )
+    manifest = json.loads((pack / "manifest.json").read_text())
+    model = yaml.safe_load((pack / "MLmodel").read_text())
     change(manifest)
     (pack / "manifest.json").write_text(json.dumps(manifest))
     model["flavors"][sg.FLAVOR_NAME]["manifest_checksum"] = digest((pack / "manifest.json").read_bytes())
@@ -65,7 +63,8 @@ def rewrite_manifest(pack, change):
 def test_a_copy_loads_and_its_shards_open_in_any_tool(pack):
     assert_close(sg.load_model(pack).predict(DATA), predict_each(MODELS, DATA))
     assert sg.verify(pack).ok
-    table, index = pq.read_table(shard_of(pack)), pd.read_parquet(pack / "groups.parquet").set_index("key0")
+    table = pq.read_table(shard_of(pack))
+    index = pd.read_parquet(pack / "groups.parquet").set_index("key0")
     assert pickle.loads(table["model"][index.entry[5]].as_py()).n_support_ == MODELS[5].n_support_
 
 
@@ -76,7 +75,8 @@ def test_entries_come_back_in_order_from_capped_shards(sizes, cuts):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_SPARK_GROUPS_SHARD_MB", "1")
-        shards, edges = writer.ShardWriter(part := writer.Part(), False), sorted({0, *cuts, 8})
+        shards = writer.ShardWriter(part := writer.Part(), False)
+        edges = sorted({0, *cuts, 8})
     written = [s for a, b in itertools.pairwise(edges) for s in shards.add(table[a:b])] + list(shards.close())
     files = [pq.ParquetFile(pa.BufferReader(shard.data)) for shard in written]
     assert pa.concat_tables(file.read() for file in files).to_pylist() == table.to_pylist()

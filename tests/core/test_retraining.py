@@ -77,8 +77,10 @@ def test_a_failed_refit_keeps_the_earlier_model_and_is_tried_again():
 
 
 def test_a_fallback_is_refitted_only_when_all_its_groups_are_given():
-    df, keys = sales().assign(region=lambda d: d.store // 3), {"group_by": ["region", "store"]}
-    base, changed = trained(df, Ridge(), fallback=True, **keys), shifted(shifted(df, 0), 3)
+    df = sales().assign(region=lambda d: d.store // 3)
+    keys = {"group_by": ["region", "store"]}
+    base = trained(df, Ridge(), fallback=True, **keys)
+    changed = shifted(shifted(df, 0), 3)
     model = trained(changed[changed.store != 5], Ridge(), base=base, **keys)
     assert dict(zip(model.fallbacks.prefix, model.fallbacks.origin, strict=True)) == {
         (): "carried",

@@ -41,7 +41,8 @@ def edited(name, old, new):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in RECORDED.glob("*.zip")))
 def test_a_bundle_from_mleaps_serializer_predicts_what_spark_did(name, tmp_path):
-    frame, bundle = pd.read_parquet(RECORDED / f"{name}.parquet"), sg.load_mleap(RECORDED / f"{name}.zip")
+    frame = pd.read_parquet(RECORDED / f"{name}.parquet")
+    bundle = sg.load_mleap(RECORDED / f"{name}.zip")
     assert_scores_like_spark(bundle, frame)
     sg.export_mleap(bundle, tmp_path / "again.zip", data=frame.head(3))
     assert_scores_like_spark(sg.load_mleap(tmp_path / "again.zip"), frame)
@@ -74,7 +75,8 @@ print(sg.load_mleap(sys.argv[1] + "/airbnb.model.rf.zip").predict(rows).item(), 
     ],
 )
 def test_old_bundles_agree_with_the_jvm_runtime(runtime, name, output):
-    bundle, random = sg.load_mleap(path := PUBLISHED / f"{name}.zip"), np.random.default_rng(0)
+    bundle = sg.load_mleap(path := PUBLISHED / f"{name}.zip")
+    random = np.random.default_rng(0)
     frame = pd.DataFrame({n: list("ABCZ") if n == "col_1" else random.normal(size=4) for n in bundle.columns})
     output = output or runtime.load(path).outputSchema().fields().last().name()
     assert_same(bundle.predict(frame), np.stack(runtime.score(path, frame, output)[output]))
@@ -86,10 +88,8 @@ def test_a_folder_is_a_bundle_too(tmp_path):
 
 
 def test_rows_that_the_bundle_cannot_take_are_errors(tmp_path):
-    bundle, frame = (
-        load(tmp_path, edited("tree", '"keep"', '"error"')),
-        pd.read_parquet(RECORDED / "tree.parquet"),
-    )
+    bundle = load(tmp_path, edited("tree", '"keep"', '"error"'))
+    frame = pd.read_parquet(RECORDED / "tree.parquet")
     with pytest.raises(sg.GroupsError, match=r"does not take \d+ of 300 rows.*Kyiv"):
         bundle.predict(frame)
     with pytest.raises(sg.GroupsError, match="does not take 1 of 1 rows"):

@@ -51,10 +51,8 @@ def test_the_loaded_bundle_predicts_what_spark_does(exported):
 
 def test_the_jvm_runtime_predicts_what_spark_does(runtime, exported):
     _, path, frame = exported
-    inputs, name = (
-        frame[[*NUMBERS, "town", "size"]],
-        "prediction" if frame.expected.dtype == float else "label",
-    )
+    inputs = frame[[*NUMBERS, "town", "size"]]
+    name = "prediction" if frame.expected.dtype == float else "label"
     assert_same(runtime.score(path, inputs, name)[name], frame.expected)
     if "p0" in frame:
         assert_same(

@@ -35,12 +35,13 @@ def fitted():
     yield "forest", forests, {}
     yield "scoring_only", forests, {"scoring_only": True}
     yield "classifier", fit_each(DATA.assign(sales=DATA.kind), RandomForestClassifier(2, max_depth=2)), {}
-    yield (
-        "histograms",
-        fit_each(DATA, HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=5, max_bins=8)),
-        {},
-    )
-    yield "lightgbm", fit_each(DATA, LGBMRegressor(n_estimators=2, min_child_samples=5, verbose=-1)), {}
+    inside = {
+        "lightgbm": LGBMRegressor(n_estimators=2, min_child_samples=5, verbose=-1),
+        "histograms": HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=5, max_bins=8),
+    }
+    for name, last in inside.items():
+        yield name, fit_each(DATA, last), {}
+        yield f"{name}_pipeline", fit_each(DATA, make_pipeline(StandardScaler(), last)), {}
     yield "xgboost", fit_each(DATA, XGBRegressor(n_estimators=2, max_depth=2)), {}
     yield "pickle", fit_each(DATA, SVR()), {}
 

@@ -27,7 +27,9 @@ def test_a_kept_pack_opens_whole(pack):
     if pack.name == "torch":
         pytest.importorskip("torch")
     kept = json.loads((pack.parent / "expected.json").read_text())
-    rows, expected, model = pd.DataFrame(kept["rows"]), kept["predictions"][pack.name], sg.load_model(pack)
+    rows = pd.DataFrame(kept["rows"])
+    expected = kept["predictions"][pack.name]
+    model = sg.load_model(pack)
     logged = json.loads((pack / "manifest.json").read_text())["libraries"]
     versions = (logged.get("scikit-learn"), metadata.version("scikit-learn"))
     is_same = versions[0] in (None, versions[1])

@@ -6,14 +6,15 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote
 
+import pandas as pd
 import pytest
-import requests
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.svm import SVR
 
 from tests.support.data import assert_close, fit_each, predict_each, sales, saved
-from tests.support.processes import free_ports, listening, running
+from tests.support.servers import model_server
 
 pytestmark = pytest.mark.slow
 REPOSITORY = Path(__file__).parents[2]
@@ -102,25 +103,28 @@ def test_mlflow_restores_a_model_from_its_own_files(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_ENV_ROOT", str(tmp_path / "environments"))
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     monkeypatch.delenv("VIRTUAL_ENV", raising=False)
-
-    def command(verb):
-        return [
-            sys.executable,
-            "-m",
-            "mlflow",
-            "models",
-            verb,
-            "-m",
-            tmp_path / "pack",
-            "--env-manager",
-            "uv",
-        ]
-
-    run(*command("predict"), "-i", "rows.json", "-o", "scored.json")
-    (port,) = free_ports(1)
-    with running([*command("serve"), "-p", port], tmp_path / "server.log", lambda: listening(port)):
-        served = requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=120).json()
+    predict = (sys.executable, "-m", "mlflow", "models", "predict", "--env-manager", "uv")
+    run(*predict, "-m", tmp_path / "pack", "-i", "rows.json", "-o", "scored.json")
+    with model_server(tmp_path / "pack", tmp_path, "uv") as post:
+        served = post(body).json()
     for answer in (json.loads((tmp_path / "scored.json").read_text()), served):
         assert_close([row["prediction"] for row in answer["predictions"]], predict_each(models, df))
     (site,) = (tmp_path / "environments").rglob("site-packages")
     assert (site / "numba").exists() and not list(site.glob("*spark*"))
+
+
+@pytest.mark.skipif("MLFLOW_CONDA_HOME" not in os.environ, reason="MLFLOW_CONDA_HOME names no conda")
+def test_mlflow_run_builds_the_conda_environment_and_runs_the_main_job(sources, tmp_path, monkeypatch):
+    for name in ("PYSPARK_PYTHON", "VIRTUAL_ENV", "JAVA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CONDA_ENVS_PATH", str(tmp_path / "environments"))
+    monkeypatch.setenv("CONDA_REGISTER_ENVS", "false")
+    monkeypatch.setenv("PIP_COMPILE", "false")  # most of what is installed is never imported
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    project = unquote(sources["git"].removeprefix("git+file://"))
+    run(sys.executable, "-m", "mlflow", "run", project, "-P", f"output={tmp_path / 'out'}")
+
+    scored = pd.read_parquet(tmp_path / "out" / "scored.parquet")
+    assert scored["prediction"].count() == len(scored) > 50_000
+    (environment,) = (tmp_path / "environments").glob("mlflow-*")
+    assert (environment / "bin" / "java").exists() and (environment / "bin" / "mlflow-spark-groups").exists()

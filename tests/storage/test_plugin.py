@@ -68,7 +68,8 @@ def test_bad_paths_are_refused(source, tmp_path):
 @direct
 def test_another_flavor_logs_registers_and_loads(place, tracking_uri):
     mlflow.set_tracking_uri(tracking_uri)
-    created, name = mlflow.create_experiment(place.uri, f"spark-{place.uri}"), f"plugin-{place.kind}"
+    created = mlflow.create_experiment(place.uri, f"spark-{place.uri}")
+    name = f"plugin-{place.kind}"
     with mlflow.start_run(experiment_id=created):
         model = DummyRegressor().fit([[0]], [7.0])
         options = {"pip_requirements": [], "serialization_format": "pickle", "registered_model_name": name}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import requests
 
 from tests.support.processes import free_ports, listening, running
 from tests.support.proxy import fault_proxy
@@ -60,7 +61,8 @@ def gcs_server(folder):
 
 def make_gcs_bucket(endpoint):
     name = f"bucket-{uuid.uuid4().hex[:12]}"
-    body, headers = json.dumps({"name": name}).encode(), {"Content-Type": "application/json"}
+    body = json.dumps({"name": name}).encode()
+    headers = {"Content-Type": "application/json"}
     urllib.request.urlopen(
         urllib.request.Request(f"{endpoint}/storage/v1/b?project=tests", body, headers)
     ).close()
@@ -79,6 +81,16 @@ def tracking_server(folder, destination=None, env=None):
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | (env or {})
     with running(command, Path(folder, "mlflow.log"), lambda: listening(port), cwd=folder, env=env):
         yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def model_server(uri, folder, env_manager="local"):
+    """A function that posts a body to ``mlflow models serve`` and gives the response."""
+    (port,) = free_ports(1)
+    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", uri, "--env-manager", env_manager]
+    command += ["--host", "127.0.0.1", "--port", port]
+    with running(command, Path(folder, f"serve-{port}.log"), lambda: listening(port), cwd=folder):
+        yield lambda body: requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=300)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
-import requests
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +17,7 @@ from torch import nn
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks.torch import backends, network
 from tests.support.data import assert_close, sales, saved, to_spark, trained
-from tests.support.processes import free_ports, listening, running
+from tests.support.servers import model_server
 from tests.torch.networks import Recommender, dense
 
 X = np.random.default_rng(0).normal(size=(30, 6)).astype(np.float32)
@@ -78,33 +77,17 @@ def test_every_interface_matches_the_module_and_leaves_it_as_it_was(
 
 def test_serving(tmp_path):
     one(module := dense(6, 16, 2), tmp_path / "pack")
-    (port,) = free_ports(1)
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        tmp_path / "pack",
-        "-p",
-        port,
-        "--env-manager",
-        "local",
-    ]
-    with running(command, tmp_path / "server.log", lambda: listening(port)):
-        body = {"dataframe_records": [{"features": row} for row in X.tolist()]}
-        answer = requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=120).json()
+    with model_server(tmp_path / "pack", tmp_path) as post:
+        answer = post({"dataframe_records": [{"features": row} for row in X.tolist()]}).json()
     close(answer["predictions"], local(module, X))
 
 
 def test_named_inputs_of_mixed_dtype_and_a_dict_as_a_struct(spark, experiment, tmp_path):
     module, users = Recommender(10, 4), np.arange(30, dtype=np.int32) % 10
-    rows, expected = (
-        pd.DataFrame({"context": list(X[:, :3].astype(float)), "user": users}),
-        local(module, users, X[:, :3]),
-    )
-    uri, df = sg.log_model(module, features=["context", "user"]).model_uri, to_spark(spark, rows, tmp_path)
+    rows = pd.DataFrame({"context": list(X[:, :3].astype(float)), "user": users})
+    expected = local(module, users, X[:, :3])
+    uri = sg.log_model(module, features=["context", "user"]).model_uri
+    df = to_spark(spark, rows, tmp_path)
     for scored in (
         sg.load_model(uri).transform(df),
         df.withColumn("prediction", mlflow.pyfunc.spark_udf(spark, uri)(F.struct("user", "context"))),
@@ -118,10 +101,8 @@ def test_named_inputs_of_mixed_dtype_and_a_dict_as_a_struct(spark, experiment, t
 
 def test_scalar_columns_shapes_hooks_and_lower_precision(tmp_path):
     module, columns = dense(6, 16, 1), list("abcdef")
-    frame, expected = (
-        pd.DataFrame(X.round(), columns=columns).astype({"a": int}),
-        local(module, X.round())[:, 0],
-    )
+    frame = pd.DataFrame(X.round(), columns=columns).astype({"a": int})
+    expected = local(module, X.round())[:, 0]
     close(one(module, tmp_path / "scalars", columns).predict(frame), expected)
     rough = one(module, tmp_path / "rough", columns, precision="bfloat16").predict(frame)
     assert 1e-5 < np.abs(rough - expected.numpy()).max() < 0.05
@@ -183,7 +164,9 @@ sg.save_model(Tied(6), "pack", features=["features"])
     st.sampled_from([backends._transposed, backends._onednn, backends._sparse]), *[st.integers(1, 300)] * 3
 )
 def test_each_back_end_is_a_linear_layer(backend, rows, inputs, outputs):
-    x, weight, bias = torch.randn(rows, inputs).relu(), torch.randn(outputs, inputs), torch.randn(outputs)
+    x = torch.randn(rows, inputs).relu()
+    weight = torch.randn(outputs, inputs)
+    bias = torch.randn(outputs)
     x[0, 0] = torch.nan
     assert_close(backend(weight, bias)(x), x.double() @ weight.double().T + bias, 1e-5)
 

@@ -117,7 +117,8 @@ def _standard_scaler(node: Source) -> Iterator[Stage]:
 
 def _min_max_scaler(node: Source) -> Iterator[Stage]:
     least, most = node.attributes.array("min"), node.attributes.array("max")
-    low, high = node.attributes.number("minValue", 0.0), node.attributes.number("maxValue", 1.0)
+    low = node.attributes.number("minValue", 0.0)
+    high = node.attributes.number("maxValue", 1.0)
     constant = least == most
 
     def apply(builder: Builder, columns: Columns) -> Columns:
@@ -163,10 +164,8 @@ def _unary(node: Source) -> Iterator[Stage]:
 
 
 def _imputer(node: Source) -> Iterator[Stage]:
-    marker, surrogate = (
-        node.attributes.number("missing_value", np.nan),
-        node.attributes.number("surrogate_value"),
-    )
+    marker = node.attributes.number("missing_value", np.nan)
+    surrogate = node.attributes.number("surrogate_value")
     yield node.stage(0, partial(stages.impute, marker=marker, surrogate=surrogate))
 
 
@@ -180,7 +179,8 @@ def _string_indexer(node: Source) -> Iterator[Stage]:
 
 
 def _string_map(node: Source) -> Iterator[Stage]:
-    labels, values = node.attributes.texts("labels"), node.attributes.array("values").tolist()
+    labels = node.attributes.texts("labels")
+    values = node.attributes.array("values").tolist()
     other = node.attributes.number("default_value", 0.0) if node.keeps else REFUSE
     yield node.stage(0, lambda builder, x: (builder.lookup(x[0], labels, values, other, other),))
 
@@ -211,10 +211,8 @@ def _one_hot(node: Source) -> Iterator[Stage]:
 
 
 def _linear(node: Source) -> Iterator[Stage]:
-    weights, base = (
-        node.attributes.array("coefficients")[None],
-        np.array([node.attributes.number("intercept")]),
-    )
+    weights = node.attributes.array("coefficients")[None]
+    base = np.array([node.attributes.number("intercept")])
     if weights.tolist() == [[1.0]] and base[0] == 0:  # MLeap's one way from a vector to a scalar
         yield node.model(1, lambda _, columns: columns)._replace(predicts=False)
     else:
@@ -228,10 +226,8 @@ def _logistic(node: Source) -> Iterator[Stage]:
         weights = attributes.array("coefficient_matrix").reshape(count, -1, order="F")
     else:
         link, base = Link.LOGISTIC, np.array([attributes.number("intercept")])
-        weights, cutoff = (
-            attributes.array("coefficients")[None],
-            stages.logit(attributes.number("threshold", 0.5)),
-        )
+        weights = attributes.array("coefficients")[None]
+        cutoff = stages.logit(attributes.number("threshold", 0.5))
 
     def apply(builder: Builder, features: Columns | Head) -> Head:
         if not isinstance(features, Head):

@@ -46,7 +46,8 @@ def _read(archive: Archive) -> Bundle:
 
 
 def _stages(archive: Archive, folder: str, depth: int) -> Iterator[stages.Stage]:
-    model, node = archive.json(f"{folder}/model.json"), archive.json(f"{folder}/node.json")
+    model = archive.json(f"{folder}/model.json")
+    node = archive.json(f"{folder}/node.json")
     op, attributes = model["op"], Attributes(model)
     if op == "pipeline":
         if depth == DEEPEST:

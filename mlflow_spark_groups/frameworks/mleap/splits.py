@@ -104,7 +104,8 @@ def _largest_input(chain: Chain, thresholds: np.ndarray) -> np.ndarray:
     def of_rank(ranks: np.ndarray) -> np.ndarray:
         return np.copysign(np.abs(ranks).view(np.float64), ranks)
 
-    low, high = np.full(len(thresholds), -_INFINITY - 1), np.full(len(thresholds), _INFINITY + 1)
+    low = np.full(len(thresholds), -_INFINITY - 1)
+    high = np.full(len(thresholds), _INFINITY + 1)
     with np.errstate(all="ignore"):
         while (is_open := low + 1 < high).any():
             middle = (low >> 1) + (high >> 1) + (low & high & 1)
@@ -115,8 +116,6 @@ def _largest_input(chain: Chain, thresholds: np.ndarray) -> np.ndarray:
                     values.astype(np.float32).astype(float) if is_rounding else _UFUNCS[op](values, value)
                 )
             goes_left = values <= thresholds
-            low, high = (
-                np.where(is_open & goes_left, middle, low),
-                np.where(is_open & ~goes_left, middle, high),
-            )
+            low = np.where(is_open & goes_left, middle, low)
+            high = np.where(is_open & ~goes_left, middle, high)
     return np.where(low < -_INFINITY, np.nan, of_rank(low))

@@ -93,7 +93,9 @@ def _write_linear(nodes: Nodes, head: Head, weights: np.ndarray, base: np.ndarra
 
 
 def _write_trees(nodes: Nodes, head: Head, trees: Trees, ports: _Ports) -> None:
-    scores, leaf_width, features = len(head.base), trees.values.shape[1], len(head.sources)
+    scores = len(head.base)
+    leaf_width = trees.values.shape[1]
+    features = len(head.sources)
     is_mean = not head.base.any() and head.divisor == len(trees.sizes) and leaf_width == scores
     if head.link == Link.VOTE or ((head.link == Link.SHARES or leaf_width > 1) and not is_mean):
         raise NotCompilable("its trees combine in a way that MLeap's forests and boosted trees do not")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from sklearn.pipeline import Pipeline
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.compiled.layout import Flat
+from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import Builder, Head
 from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.frameworks.sklearn import boosting, linear, trees
@@ -19,38 +20,51 @@ HEADS = {**linear.HEADS, **trees.HEADS, **boosting.HEADS}
 SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
 
 
+def _inner(model: Any) -> Any:
+    """The estimator that answers for a pipeline or a search, else None."""
+    kind = type(model)
+    if kind is Pipeline:
+        return model.steps[-1][1]
+    is_search = kind.__module__.startswith("sklearn.") and kind.__name__ in SEARCHES
+    return getattr(model, "best_estimator_", None) if is_search else None
+
+
 class ScikitLearn(Framework):
     kind = "sklearn"
 
     def compile(self, model: Any, builder: Builder, table: Table) -> Head:
         kind = type(model)
-        if not kind.__module__.startswith("sklearn."):
-            return super().compile(model, builder, table)
         if kind is Pipeline:
             if self.features(model) is None and hasattr(model, "n_features_in_"):
                 table = table if table.names is None else Table(table.columns, None)  # it gets an array
             table = compile_transformers(model.steps[:-1], builder, table)
-            inner = model.steps[-1][1]
-        elif kind.__name__ in SEARCHES and hasattr(model, "best_estimator_"):
-            inner = model.best_estimator_
-        elif kind.__name__ not in HEADS:
+        if (inner := _inner(model)) is not None:
+            return frameworks.of(inner).compile(inner, builder, table)
+        if not kind.__module__.startswith("sklearn.") or kind.__name__ not in HEADS:
             return super().compile(model, builder, table)
-        else:
-            check_fit(model, table)
-            return HEADS[kind.__name__](model, builder, table)
-        return frameworks.of(inner).compile(inner, builder, table)
+        check_fit(model, table)
+        return HEADS[kind.__name__](model, builder, table)
+
+    def last_step(self, model: Any) -> Any:
+        return model if (inner := _inner(model)) is None else self.last_step(inner)
 
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return super().dump(_toggle_echoes(model, flat), flat, seen)
+        return super().dump(self._toggle_echoes(model, flat), flat, seen)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
-        return _toggle_echoes(super().load(data, flat, classes), flat)
+        return self._toggle_echoes(super().load(data, flat, classes), flat)
 
-
-def _toggle_echoes(model: Any, flat: Flat | None) -> Any:
-    if flat is None or type(model).__name__ not in boosting.HISTOGRAMS:
-        return model
-    return boosting.toggle_echoes(model, trees.trees_of(flat))
+    def _toggle_echoes(self, model: Any, flat: Flat | None) -> Any:
+        if flat is None or type(self.last_step(model)).__name__ not in boosting.HISTOGRAMS:
+            return model
+        if (inner := _inner(model)) is None:
+            return boosting.toggle_echoes(model, trees_of(flat))
+        outer, inner = copy(model), self._toggle_echoes(inner, flat)
+        if type(model) is Pipeline:
+            outer.steps = [*model.steps[:-1], (model.steps[-1][0], inner)]
+        else:
+            outer.best_estimator_ = inner
+        return outer
 
 
 FRAMEWORK = ScikitLearn()

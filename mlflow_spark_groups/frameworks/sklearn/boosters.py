@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_spark_groups.compiled.layout import Flat
+from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, NotCompilable, Op, Trees
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks import pickling
 from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.frameworks.sklearn.encoders import look_up
 from mlflow_spark_groups.frameworks.sklearn.tables import numbers
-from mlflow_spark_groups.frameworks.sklearn.trees import trees_of
 
 _LARGEST_CODE = 4096
 
@@ -72,9 +71,7 @@ class Boosting(Framework):
         """Whether a column is a pandas category is lost in Spark and JSON, so the model decides."""
         if not hasattr(model, method):
             raise InputError(f"{type(model).__name__} has no {method}. Use method='predict'.")
-        names, spelled = self.features(model), [self.spelling(str(name)) for name in rows.columns]
-        if names is not None and names != spelled and set(names) <= set(spelled):
-            rows = rows.iloc[:, list(map(spelled.index, names))]
+        rows = self.own_columns(model, rows)
         if not type(model).__module__.startswith(f"{self.kind}."):  # a subclass may prepare the rows itself
             return self.own_method(model, rows, method)
         try:
@@ -87,7 +84,7 @@ class Boosting(Framework):
                 rows.isetitem(i, _as_category(rows.iloc[:, i], known[i]))
             elif isinstance(dtype, pd.CategoricalDtype | np.dtypes.ObjectDType):
                 rows.isetitem(i, rows.iloc[:, i].astype(object).to_numpy(np.float64, na_value=np.nan))
-        if names is None and not known:
+        if not known and self.features(model) is None:
             return self.own_method(model, rows.to_numpy(np.float64, na_value=np.nan), method)
         return self.own_method(model, rows, method)
 

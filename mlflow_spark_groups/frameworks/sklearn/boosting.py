@@ -31,7 +31,8 @@ def set_bits(words: np.ndarray) -> np.ndarray:
 
 
 def _link_and_classes(model: Any) -> tuple[Link, tuple[Any, ...]]:
-    name, classes = type(model).__name__, tuple(getattr(model, "classes_", np.zeros(0)).tolist())
+    name = type(model).__name__
+    classes = tuple(getattr(model, "classes_", np.zeros(0)).tolist())
     if not isinstance(model.loss, str):
         raise NotCompilable(f"{name} has a loss of its own")
     if len(classes) == 1:
@@ -84,7 +85,8 @@ def _histogram(model: Any, builder: Builder, table: Table) -> Head:
         table = Table(coded.columns + plain.columns, None)
     predictors = [predictor for stage in model._predictors for predictor in stage]
     nodes = np.frombuffer(b"".join(predictor.nodes for predictor in predictors), predictors[0].nodes.dtype)
-    sizes, is_leaf = np.array([len(predictor.nodes) for predictor in predictors]), nodes["is_leaf"] > 0
+    sizes = np.array([len(predictor.nodes) for predictor in predictors])
+    is_leaf = nodes["is_leaf"] > 0
     by_category = np.flatnonzero((nodes["is_categorical"] > 0) & ~is_leaf)
     owners = np.searchsorted(np.cumsum(sizes), by_category, side="right")
     trees = Trees(

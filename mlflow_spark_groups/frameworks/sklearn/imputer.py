@@ -15,7 +15,8 @@ from mlflow_spark_groups.frameworks.sklearn.tables import FilledText, Form, form
 
 
 def _fill_numbers(imputer: Any, builder: Builder, table: Table, kept: np.ndarray, marked: Any) -> Table:
-    columns, form = operands(imputer, builder, table), form_of(table) & (Form.FLOATS | Form.DOUBLES)
+    columns = operands(imputer, builder, table)
+    form = form_of(table) & (Form.FLOATS | Form.DOUBLES)
     builder.require(columns, Require.NOT_INFINITE)
     fills = np.zeros(len(columns))
     fills[kept] = imputer.statistics_[kept].astype(getattr(imputer, "_fill_dtype", np.float64))

@@ -41,7 +41,8 @@ def _generalized(model: Any, builder: Builder, table: Table) -> Head:
 
 
 def _logistic(model: Any, builder: Builder, table: Table) -> Head:
-    classes, scheme = tuple(model.classes_.tolist()), getattr(model, "multi_class", "auto")
+    classes = tuple(model.classes_.tolist())
+    scheme = getattr(model, "multi_class", "auto")
     if len(classes) == 2:
         if scheme == "multinomial":
             raise NotCompilable("LogisticRegression has multi_class='multinomial' and two classes")

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from sklearn.utils import get_tags
 
-from mlflow_spark_groups.compiled.layout import Flat, unflatten
 from mlflow_spark_groups.compiled.program import (
     Builder,
     Columns,
@@ -38,12 +37,6 @@ def join_trees(estimators: Sequence[Any]) -> Trees:
         missing_left=nodes["missing_go_to_left"],
         values=np.concatenate([state["values"] for state in states]).reshape(len(nodes), -1),
     )
-
-
-def trees_of(flat: Flat) -> Trees:
-    trees = unflatten(flat).head.terms
-    assert isinstance(trees, Trees)
-    return trees
 
 
 def as_float32(builder: Builder, columns: Columns, takes_nan: bool) -> Columns:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import SparkSession
 
 from mlflow_spark_groups.compiled.program import NotCompilable
-from mlflow_spark_groups.errors import GroupsWarning, InputError
+from mlflow_spark_groups.errors import InputError, warn
 from mlflow_spark_groups.frameworks.mleap import checking
 from mlflow_spark_groups.frameworks.mleap.checking import Answers, Checked
 from mlflow_spark_groups.frameworks.mleap.reader import read_zip
@@ -64,7 +63,8 @@ def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:
 
 def _through_jars(model: Any, predictor: Any, df: Any, target: str | None, reason: str) -> Checked:
     output, probability = predictor.getPredictionCol(), _probability_column(predictor)
-    target, transformed = _as_predicted(target, model.stages, predictor), model.transform(df)
+    target = _as_predicted(target, model.stages, predictor)
+    transformed = model.transform(df)
     # MLeap refuses frames with types that it lacks, so it gets only what the stages read.
     read = [name for name in df.columns if name in outside_columns(model.stages)]
     carried = {name: f"{name}, from Spark" for name in (output, probability, target) if name}
@@ -108,8 +108,7 @@ def _collect(df: Any, names: Iterable[str | None], given: int) -> pd.DataFrame:
     rows = df.select(columns).toPandas()
     checking.require_rows(rows)
     if len(rows) < given:
-        message = f"The model skips {given - len(rows):,} of {given:,} rows, so they are not measured."
-        warnings.warn(message, GroupsWarning, stacklevel=2)
+        warn(f"The model skips {given - len(rows):,} of {given:,} rows, so they are not measured.")
     return rows
 
 

@@ -215,7 +215,8 @@ def _linear(model: Any, schema: Schema) -> Iterator[Stage]:
 
 def _logistic(model: Any, schema: Schema) -> Iterator[Stage]:
     def apply(builder: Builder, columns: Columns) -> Head:
-        weights, base = model.coefficientMatrix.toArray(), model.interceptVector.toArray()
+        weights = model.coefficientMatrix.toArray()
+        base = model.interceptVector.toArray()
         classes = stages.indexes(model.numClasses)
         if len(classes) < 2:
             raise NotCompilable("the training rows had only the class 0")
@@ -243,7 +244,8 @@ def _node(saved: dict[str, Any], counts: bool) -> forests.Node:
 
 
 def _trees(model: Any, schema: Schema) -> Iterator[Stage]:
-    classify, is_boosted = hasattr(type(model), "numClasses"), type(model).__name__.startswith("GBT")
+    classify = hasattr(type(model), "numClasses")
+    is_boosted = type(model).__name__.startswith("GBT")
 
     def apply(builder: Builder, columns: Columns) -> Head:
         trees = [

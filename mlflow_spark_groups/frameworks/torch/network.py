@@ -30,7 +30,8 @@ def choose_device(setting: str) -> torch.device:
     assigned = task.resources().get("gpu")
     if not (assigned and assigned.addresses and torch.cuda.is_available()):
         return torch.device("cpu")  # a GPU that Spark did not assign belongs to other tasks
-    address, visible = assigned.addresses[0], os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    address = assigned.addresses[0]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return torch.device("cuda", visible.index(address) if address in visible else int(address))
 
 
@@ -102,9 +103,8 @@ class Network:
         return device
 
     def _tensor(self, array: np.ndarray, keep_whole: bool) -> torch.Tensor:
-        tensor = torch.from_numpy(
-            np.array(array, np.int64 if array.dtype.kind in "iu" else None)
-        )  # ours to change
+        # Ours to change.
+        tensor = torch.from_numpy(np.array(array, np.int64 if array.dtype.kind in "iu" else None))
         return tensor.to(self._device, None if keep_whole and array.dtype.kind != "f" else self._float)
 
     def _batch(self, arrays: dict[str, np.ndarray], method: str) -> Any:

@@ -51,9 +51,8 @@ class Shortcut:
         self._pattern, self._random = pattern, np.random.RandomState()
         first = pattern.estimators_[0]
         self._tree = type(first)(**first.get_params())
-        self._fit = inspect.unwrap(
-            type(first).fit
-        )  # the wrapper only checks parameters, as the first fit did
+        # The wrapper only checks parameters, as the first fit did.
+        self._fit = inspect.unwrap(type(first).fit)
         self._seeds = [tree.random_state for tree in pattern.estimators_]
         self._cached_draws = lru_cache(256)(self._draws)
 

@@ -27,9 +27,8 @@ from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import Rows
 
 MOST_VALUES = 1 << 20  # in one group; a larger one gains nothing, and would be copied several times
-Attributes = list[
-    dict[str, np.ndarray]
-]  # per step, each fitted attribute with the groups along its first axis
+# Per step, each fitted attribute with the groups along its first axis.
+Attributes = list[dict[str, np.ndarray]]
 
 
 def _steps(estimator: Any) -> list[Any]:

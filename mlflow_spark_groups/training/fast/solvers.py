@@ -111,7 +111,6 @@ def solve(steps: list[Any], X: np.ndarray, y: np.ndarray) -> tuple[list[Fit], np
             fit["intercept_"] = level - (means * fit["coef_"]).sum(axis=1)
         if type(model) is not Ridge and X.shape[2] > 1:
             # Centring a constant column leaves rounding noise, which least squares would fit.
-            is_sure &= (~is_constant | ((size % 1 == 0) & (size < 2**30))).all(axis=1) & ~is_constant.all(
-                axis=1
-            )
+            centres_exactly = (size % 1 == 0) & (size < 2**30)
+            is_sure &= (~is_constant | centres_exactly).all(axis=1) & ~is_constant.all(axis=1)
     return [*fits, fit], is_sure & is_stable

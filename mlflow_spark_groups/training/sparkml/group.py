@@ -13,7 +13,6 @@ from pyspark.sql import functions as F
 from mlflow_spark_groups import metrics
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, Fit, Recipe
-from mlflow_spark_groups.pack import groups
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import FEWEST_PER_SIDE
 
@@ -55,16 +54,16 @@ class Group:
                 failure = failure or error
         if failure and not attempts:
             raise failure
-        name, fit, scores = max(attempts, key=lambda attempt: _merit(attempt[2]))
+        name, fit, scores = max(attempts, key=lambda attempt: metrics.merit(attempt[2]).item())
 
-        prefix = groups.METRIC + ("" if options.test_size else "train_")
+        prefix = options.metric_prefix
         facts: dict[str, Any] = {prefix + metric: float(values[0]) for metric, values in scores.items()}
         facts |= {"candidate": name, "sampled": rows.size < given.size, "fit_rows": training.size}
         if job.gate and self._level == len(job.spec.keys) and not job.gate.passes(scores).all():
-            reason = f"Missed the gate {job.gate.text}: {job.gate.figures(scores)}"
-            return None, facts | {"status": "rejected", "error": reason}
+            return None, facts | {"status": "rejected", "error": job.gate.reason(scores)}
         if options.refit and judged.size:
-            fit, facts["fit_rows"] = self._recipes[name].fit(self._arranged(rows).df), rows.size
+            fit = self._recipes[name].fit(self._arranged(rows).df)
+            facts["fit_rows"] = rows.size
         facts |= {
             "status": "ok",
             "params": fit.params and json.dumps(fit.params, default=repr, sort_keys=True),
@@ -82,7 +81,8 @@ class Group:
         return [*ordering, F.xxhash64(F.lit(draw or 0), F.lit(self._job.options.seed), *values)]
 
     def _arranged(self, rows: Rows) -> Rows:
-        count, order = min(math.ceil(rows.size / PARTITION_ROWS), MOST_PARTITIONS), self._order(rows)
+        count = min(math.ceil(rows.size / PARTITION_ROWS), MOST_PARTITIONS)
+        order = self._order(rows)
         return Rows(
             self._cached(rows.df.repartition(count, order[-1]).sortWithinPartitions(order)), rows.size
         )
@@ -117,8 +117,3 @@ class Group:
             predicted = fit.bundle.classes_[predicted.astype(np.intp)]
         weights = scored[WEIGHT].to_numpy(np.float64) if WEIGHT in scored else None
         return metrics.measure(scored[TRUTH].to_numpy(), predicted, recipe.classifies, weights=weights)
-
-
-def _merit(scores: dict[str, np.ndarray]) -> float:
-    merit = -scores["rmse"] if "rmse" in scores else scores.get("accuracy", [np.nan])
-    return float(np.nan_to_num(merit[0], nan=-np.inf))

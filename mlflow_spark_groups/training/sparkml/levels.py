@@ -25,7 +25,7 @@ from mlflow_spark_groups.spark import frames, shipping
 from mlflow_spark_groups.spark.slicing import Chunk
 from mlflow_spark_groups.training import retraining
 from mlflow_spark_groups.training.fitter import describe_error
-from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.job import NO_ROWS, Job
 from mlflow_spark_groups.training.sparkml.group import Group, Rows, recipes_of
 
 AT_ONCE = 4  # groups; Spark ML leaves the cluster idle between its many short jobs
@@ -54,7 +54,7 @@ def fit_groups(rows: Any, job: Job, level: int) -> Iterator[Shard | Part]:
         .take(MOST_GROUPS + 1)
     )
     if not found:
-        raise InputError("The data has no rows. Check the filters that made it.")
+        raise InputError(NO_ROWS)
     if len(found) > MOST_GROUPS:
         raise InputError(
             f"The data has more than {MOST_GROUPS:,} groups, and Spark ML takes seconds for each. "
@@ -68,9 +68,8 @@ def fit_groups(rows: Any, job: Job, level: int) -> Iterator[Shard | Part]:
     chunk = Chunk(
         keys=keys, rows=np.array(counts), labelled=np.array(labelled), sizes=np.array(labelled), table=None
     )
-    origins = retraining.origins(
-        job, chunk, np.full(len(found), -1)
-    )  # no fingerprint is kept, so none matches
+    # No fingerprint is kept, so none matches.
+    origins = retraining.origins(job, chunk, np.full(len(found), -1))
     recipes, part = recipes_of(job), Part(method="predict")
     writer = ShardWriter(part, job.spec.scoring_only)
 
