@@ -38,7 +38,6 @@ def main():
         print(tables.machine(), tables.HEADER, sep="\n\n", flush=True)
         try:
             for section in arguments.sections or SECTIONS:
-                bench.repeats = 3
                 mlflow.set_experiment(experiment_id=experiment)
                 for row in importlib.import_module(f"benchmarks.{section}").run(bench):
                     print(tables.line(row), flush=True)

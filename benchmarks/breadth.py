@@ -43,7 +43,6 @@ def _flights(bench):
 
 
 def run(bench):
-    bench.repeats = 1  # this section looks for large gaps
     spark, groups = bench.spark, bench.size(500, 10)
     df = data.rows(spark, groups, groups * 200)
     compound = data.held(

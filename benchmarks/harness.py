@@ -135,14 +135,13 @@ class Bench:
     def __init__(self, folder, quick):
         self.folder, self.quick = Path(folder), quick
         self.curve = {}  # series -> [(groups, seconds)], for the plot
-        self.repeats = 3
         self._spark, self._names = None, 0
 
     def size(self, full, quick):
         return quick if self.quick else full
 
     def race(self, jobs):
-        return race(jobs, self.size(self.repeats, 1))
+        return race(jobs, self.size(3, 1))
 
     def path(self, name):
         """A new path in the scratch folder."""

@@ -7,6 +7,15 @@ from mlflow_spark_groups.compiled import layout as at
 from mlflow_spark_groups.compiled.jit import helper, registers, window
 from mlflow_spark_groups.compiled.tiles import LANES, Array, search, span_of
 
+SHALLOW = 7  # levels that are walked without asking whether every row has reached its leaf
+
+
+@helper()
+def _child(nodes: Array, place: int, table: Array, span: int, lane: int) -> int:
+    node = nodes[place]
+    x = table[uint64(node.column >> 2) * uint64(span) + uint64(lane)]
+    return uint64(node.left) + uint64(x > node.value)
+
 
 @helper()
 def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reached: Array) -> None:
@@ -14,15 +23,15 @@ def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reach
     place = registers(LANES)
     for lane in range(LANES):
         place[lane] = root
-    for level in range(depth):
+    for _ in range(min(depth, SHALLOW)):
+        for lane in range(LANES):
+            place[lane] = _child(nodes, place[lane], table, span, lane)
+    for _ in range(SHALLOW, depth):
         moved = uint64(0)
         for lane in range(LANES):
-            node = nodes[place[lane]]
-            below = uint64(node.left) + uint64(
-                table[uint64(node.column >> 2) * uint64(span) + uint64(lane)] > node.value
-            )
+            below = _child(nodes, place[lane], table, span, lane)
             moved, place[lane] = moved | (below ^ place[lane]), below
-        if level > 6 and not moved:
+        if not moved:
             break
     for lane in range(LANES):
         reached[lane] = place[lane]

@@ -11,7 +11,9 @@ from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
 from mlflow_spark_groups.flavor.mlmodel import locate, open_pack
 from mlflow_spark_groups.internals import workers
 from mlflow_spark_groups.internals.models import is_evaluating, is_serving, skip_input_check
+from mlflow_spark_groups.pack.columns import names
 from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.scoring.results import outputs_of
 from mlflow_spark_groups.scoring.routing import score
 from mlflow_spark_groups.storage.environment import prepare_home
 
@@ -31,6 +33,7 @@ def load(path: str) -> PackAsPyfunc:
 class PackAsPyfunc:
     def __init__(self, pack: Pack) -> None:
         self._pack, self._on_spark = pack, workers.in_spark_worker()
+        self._names = pd.Index(names(outputs_of(pack.spec, pack.spec.method)))
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> Any:
         try:
@@ -60,9 +63,10 @@ class PackAsPyfunc:
         # MLflow's evaluator of classifiers fails on a DataFrame.
         if len(arrays) == 1 and (scores.outputs[0].width or (spec.classes and is_evaluating())):
             return arrays.popitem()[1]
-        return pd.DataFrame(
-            {name: list(own) if own.ndim > 1 else own for name, own in arrays.items()}, model_input.index
-        )
+        if len(arrays) == 1:  # several times quicker than from a dict
+            return pd.DataFrame(arrays.popitem()[1], model_input.index, self._names.view(), copy=False)
+        columns = {name: list(own) if own.ndim > 1 else own for name, own in arrays.items()}
+        return pd.DataFrame(columns, model_input.index)
 
     def _with_zone(self, times: pd.Series) -> pd.Series:
         """Restore the zone that Spark strips, or read the one that JSON spells out."""

@@ -73,6 +73,14 @@ def with_numpy_cells(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
+def stacked(values: Any, name: str) -> Any:
+    """A column of arrays as one array. Where they differ or are not numbers, each model judges its own."""
+    try:
+        return values if values.dtype.kind in "fiub" else vectors.stack(values, name)
+    except InputError:
+        return values
+
+
 def program_inputs(values: Sequence[Any], features: Sequence[Column], rows: int) -> Inputs:
     scalars: list[Any] = []
     for own, column in zip(values, features, strict=True):

@@ -41,7 +41,13 @@ class Predictor(NamedTuple):
         bare = for_arrays(model, features) if features else None
         return cls(framework, framework.prepare(model, settings), classes, settings, bare)
 
-    def __call__(self, rows: pd.DataFrame | np.ndarray, method: str) -> dict[str, np.ndarray]:
+    @property
+    def takes_columns(self) -> bool:
+        return self.framework.takes_columns and "predict" not in self.settings
+
+    def __call__(
+        self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str
+    ) -> dict[str, np.ndarray]:
         """Each output as one value, or one flat vector, per row."""
         if isinstance(rows, np.ndarray):
             result = getattr(self.bare, method)(rows)
@@ -52,7 +58,8 @@ class Predictor(NamedTuple):
         if isinstance(result, tuple):
             result = {f"_{i}": part for i, part in enumerate(result)}
         parts = result if isinstance(result, Mapping) else {PREDICTION: result}
-        return {str(name): _per_row(part, len(rows)) for name, part in parts.items()}
+        count = len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
+        return {str(name): _per_row(part, count) for name, part in parts.items()}
 
     def depends_on_other_rows(self, rows: pd.DataFrame, answers: Mapping[str, np.ndarray]) -> bool:
         """Whether the later rows, given alone, get other predictions: as they do from a forecaster."""

@@ -164,6 +164,11 @@ class _Batch:
     def _matrix(self) -> np.ndarray | None:
         return matrix_of([self.columns[column.name].take(self._sorted) for column in self.pack.spec.features])
 
+    @cached_property
+    def _stacked(self) -> dict[str, Any]:
+        features = names(self.pack.spec.features)
+        return {name: frames.stacked(self.columns[name].take(self._sorted), name) for name in features}
+
     def _stand_by_kernel(self, span: slice) -> None:
         """With no model to ask, a doubtful answer stands and a refusal is final."""
         rows = self._sorted[span]
@@ -180,6 +185,8 @@ class _Batch:
         predictor = models.predictor(self.pack, entry)
         if predictor.bare is not None and self._matrix is not None:
             given = self._matrix[:, span].copy().T
+        elif predictor.takes_columns:
+            given = {name: values[span] for name, values in self._stacked.items()}
         else:
             given = self._frame.iloc[span]
             given.index = pd.RangeIndex(len(rows))

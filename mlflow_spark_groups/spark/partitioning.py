@@ -29,8 +29,8 @@ def cores(spark: Any) -> int:
 
     if context(spark) is None:
         return spark.range(1 << 16).select(F.spark_partition_id()).distinct().count()
-    settings, present = context(spark).getConf(), context(spark).defaultParallelism
-    if settings.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
+    present = context(spark).defaultParallelism
+    if spark.conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
         return max(present, 100)  # waiting tasks are what make the cluster grow
     return present
 

@@ -68,9 +68,9 @@ def _on_arrow(
     def column(name: str, values: pa.ChunkedArray) -> Any:
         if is_list(values.type):  # no Python object per row
             return pd.arrays.ArrowExtensionArray(values)
-        return values.to_pandas(
-            types_mapper={pa.int64(): pd.Int64Dtype()}.get if name in keys and values.null_count else None
-        )
+        if pa.types.is_floating(values.type) or (pa.types.is_integer(values.type) and not values.null_count):
+            return values.to_numpy()  # far quicker to put in a frame than a Series
+        return values.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get if name in keys else None)
 
     named = (
         pa.record_batch(list(batch) if isinstance(batch, tuple) else [batch], inputs) for batch in batches

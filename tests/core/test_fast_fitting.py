@@ -86,7 +86,7 @@ SCALERS = [
     ids=lambda estimator: "".join(repr(estimator).split()),
 )
 def test_the_model_equals_the_estimators_own(estimator, fitters, request, monkeypatch):
-    monkeypatch.setattr(checked, "SLOW_FIT", 60)  # a busy machine must not decide which path is tested
+    monkeypatch.setattr(checked, "SAVING", 60)  # a busy machine must not decide which path is tested
     df = awkward(seed=len(request.node.name))
     if is_classifier(estimator):
         df["sales"] = np.array(["low", "mid", "high"])[np.digitize(df.sales, [-1, 1])]

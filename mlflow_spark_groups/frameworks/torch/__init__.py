@@ -10,6 +10,7 @@ import pandas as pd
 from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.errors import import_extra
 from mlflow_spark_groups.frameworks.base import Framework
+from mlflow_spark_groups.internals.frames import columns_of
 
 import_extra("torch", "torch")
 
@@ -20,6 +21,7 @@ from mlflow_spark_groups.frameworks.torch.network import Network  # noqa: E402
 class Torch(Framework):
     kind = "torch"
     default_method = "forward"
+    takes_columns = True
 
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
         return storing.dump(model, seen)
@@ -38,8 +40,8 @@ class Torch(Framework):
     def prepare(self, model: Any, settings: Mapping[str, Any]) -> Network:
         return Network(model, settings)
 
-    def predict(self, model: Network, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
-        return model.predict(rows, method)
+    def predict(self, model: Network, rows: Any, method: str, settings: Mapping[str, Any]) -> Any:
+        return model.predict(rows if isinstance(rows, dict) else columns_of(rows), method)
 
 
 FRAMEWORK = Torch()

@@ -9,12 +9,12 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import nn
 
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.torch import backends, tensors
+from mlflow_spark_groups.internals.frames import columns_of
 from mlflow_spark_groups.internals.workers import task_context
 
 # Without a batch size, a batch has about this many input values, within these row counts.
@@ -55,14 +55,14 @@ class Network:
         self._device: torch.device | None = None
         self._parameters: dict[str, list[str] | None] = {}
 
-    def predict(self, rows: pd.DataFrame, method: str) -> Any:
+    def predict(self, rows: Mapping[str, Any], method: str) -> Any:
         try:
             return self._predict(rows, method, self._shapes)
         except (InputError, RuntimeError):
             # If rows of some shape do pass, reading these as that shape raises the error that users need.
-            for guess in tensors.guesses(self._module, rows.columns.tolist(), self._shapes):
+            for guess in tensors.guesses(self._module, list(rows), self._shapes):
                 with suppress(Exception):
-                    self._predict(guess, method, self._shapes)
+                    self._predict(columns_of(guess), method, self._shapes)
                     shapes = {name: np.shape(guess[name][0]) for name in guess if np.ndim(guess[name][0])}
                     break
             else:
@@ -70,7 +70,7 @@ class Network:
             tensors.read_columns(rows, shapes | self._shapes, allow_text=True)
             raise
 
-    def _predict(self, rows: pd.DataFrame, method: str, shapes: tensors.Shapes) -> Any:
+    def _predict(self, rows: Mapping[str, Any], method: str, shapes: tensors.Shapes) -> Any:
         arrays = tensors.read_columns(rows, shapes, allow_text="preprocess" in self._settings)
         device = self._settle()
         row_values = sum(array[0].size if array.ndim > 1 else 1 for array in arrays.values())
@@ -81,7 +81,7 @@ class Network:
                 modes.enter_context(torch.autocast(device.type, self._precision))
             elif device.type == "cuda":  # convolutions would run in TF32, which keeps three digits
                 modes.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-            starts = range(0, len(rows), size)
+            starts = range(0, len(next(iter(arrays.values()))), size)
             results = [
                 self._batch({name: array[at : at + size] for name, array in arrays.items()}, method)
                 for at in starts

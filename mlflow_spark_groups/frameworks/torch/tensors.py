@@ -14,21 +14,19 @@ from torch import nn
 
 from mlflow_spark_groups.compiled import vectors
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.internals.frames import column_values
 
 Shapes = Mapping[str, Sequence[int]]
 _MOST_GUESSES = 200
 
 
-def read_columns(rows: pd.DataFrame, shapes: Shapes, allow_text: bool) -> dict[str, np.ndarray]:
+def read_columns(rows: Mapping[str, Any], shapes: Shapes, allow_text: bool) -> dict[str, np.ndarray]:
     """One array per column, with the rows along its first axis."""
-    if unknown := [name for name in shapes if name not in rows.columns]:
+    if unknown := [name for name in shapes if name not in rows]:
         raise InputError(
-            f"input_shapes names {unknown[0]!r}, but the features are {list(rows.columns)}. Name one of those."
+            f"input_shapes names {unknown[0]!r}, but the features are {list(rows)}. Name one of those."
         )
     arrays = {}
-    for position, name in enumerate(rows.columns.tolist()):
-        values = column_values(rows, position)
+    for name, values in rows.items():
         if values.dtype.kind in "fiub":
             if not isinstance(values, np.ndarray):
                 values = (

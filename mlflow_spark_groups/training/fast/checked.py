@@ -15,7 +15,7 @@ from mlflow_spark_groups.training.rows import Rows
 
 # Gives the fitted model for features and a target, or None to leave the group to `fit`.
 Shortcut = Callable[[np.ndarray, np.ndarray], Any]
-SLOW_FIT = 0.02  # seconds a model, or a tree: past this, checking a shortcut costs more than it saves
+SAVING = 1e-3  # seconds that a shortcut saves on a model, or on each tree of a forest, roughly
 
 
 def same(ours: Any, own: Any) -> bool:
@@ -52,15 +52,17 @@ class CheckedFitter(Fitter):
         super().__init__(estimator, job, part)
         self._make: Callable[[Any, Any], Shortcut] | None = make
         self._shortcut: Shortcut | None = None
-        self._taken = 0
+        self._taken, self._forgone = 0, 0.0
 
     def fit_group(self, rows: Rows, group: int) -> Any:
         if self._make is None:
             return super().fit_group(rows, group)
-        if self._shortcut is None:  # the first model of its own is the pattern for the rest
+        if self._shortcut is None:
             start = time.perf_counter()
             own = super().fit_group(rows, group)
-            if time.perf_counter() - start < SLOW_FIT * getattr(own, "n_estimators", 1):
+            # Its check costs a fit, so it starts once it would have saved as much. `own` is its pattern.
+            self._forgone += SAVING * getattr(own, "n_estimators", 1)
+            if self._forgone > time.perf_counter() - start:
                 self._shortcut = self._make(self.estimator, own)
                 self._check(self._try(rows, group), own)
             return own

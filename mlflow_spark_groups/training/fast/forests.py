@@ -18,6 +18,7 @@ from sklearn.ensemble import (
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from sklearn.utils import get_tags
 
 from mlflow_spark_groups.metrics import measure
 
@@ -50,7 +51,8 @@ class Shortcut:
     def __init__(self, estimator: Any, pattern: Any) -> None:
         self._pattern, self._random = pattern, np.random.RandomState()
         first = pattern.estimators_[0]
-        self._tree = type(first)(**first.get_params())
+        self._tree, tags = type(first)(**first.get_params()), get_tags(first)
+        self._tree.__sklearn_tags__ = lambda: tags  # a fit would build them four times
         # The wrapper only checks parameters, as the first fit did.
         self._fit = inspect.unwrap(type(first).fit)
         self._seeds = [tree.random_state for tree in pattern.estimators_]
@@ -87,12 +89,11 @@ class Shortcut:
         with config_context(assume_finite=True):
             for seed, weights in zip(self._seeds, draws, strict=True):
                 self._random.seed(seed)
-                trees.append(
-                    self._fit(
-                        _copy(self._tree, random_state=self._random), X, target, weights, check_input=False
-                    )
-                )
-                trees[-1].random_state = seed
+                tree = _copy(self._tree, random_state=self._random)
+                self._fit(tree, X, target, weights, check_input=False)
+                tree.random_state = seed
+                del tree.__sklearn_tags__
+                trees.append(tree)
         if pattern.oob_score:
             fitted |= _out_of_bag(trees, draws, X, y, "classes_" in fitted)
         return _copy(pattern, estimators_=trees, **fitted)

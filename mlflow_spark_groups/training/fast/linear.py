@@ -22,7 +22,7 @@ from mlflow_spark_groups.frameworks.arrays import ignores_names
 from mlflow_spark_groups.pack.writer import Part
 from mlflow_spark_groups.training.fast import solvers, unnamed
 from mlflow_spark_groups.training.fast.checked import CheckedFitter, same
-from mlflow_spark_groups.training.fitter import Fitted
+from mlflow_spark_groups.training.fitter import Fitted, is_sampled
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import Rows
 
@@ -128,9 +128,8 @@ class LinearFitter(CheckedFitter):
                 continue
             groups = np.array(listed)
             taken = rows.starts[groups, None] + np.arange(size)
-            attributes, is_sure = solvers.solve(
-                _steps(self.estimator), matrix[:, taken].transpose(1, 0, 2), y[taken]
-            )
+            stack = matrix.take(taken, axis=1).transpose(1, 0, 2)  # indexing would scatter a column's rows
+            attributes, is_sure = solvers.solve(_steps(self.estimator), stack, y[taken])
             ranks = attributes[-1].get("rank_", np.zeros(len(groups), np.int64))
             for rank in np.unique(ranks[is_sure]).tolist():
                 members = np.flatnonzero(is_sure & (ranks == rank))
@@ -153,9 +152,9 @@ class LinearFitter(CheckedFitter):
         return self._pattern
 
     def _matches(self, rows: Rows, stamped: Fitted, groups: np.ndarray) -> bool:
-        """Compare one group of each of the first pieces, then of ever fewer, with the estimator's own fit."""
+        """Compare one group of the first piece, then of ever fewer pieces, with the estimator's own fit."""
         self._stamped += 1
-        if self._stamped > 4 and self._stamped.bit_count() > 1:
+        if not is_sampled(self._stamped):
             return True
         own = super(CheckedFitter, self).fit_group(rows, int(groups[0]))
         return same(entries.decode(entries.from_table(stamped.table, 0)), own)

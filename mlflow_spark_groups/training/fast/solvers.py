@@ -67,7 +67,7 @@ SCALERS: dict[type, Callable[[Any, np.ndarray, np.ndarray], tuple[Fit, np.ndarra
 def _ridge(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[Fit, np.ndarray]:
     features = X.shape[1]
     gram = X @ X.transpose(0, 2, 1) + model.alpha * np.eye(features)
-    is_sure = np.trace(gram, axis1=1, axis2=2) < WORST_CONDITION * model.alpha
+    is_sure = np.linalg.norm(gram, axis=(1, 2)) < WORST_CONDITION * model.alpha  # above the top eigenvalue
     # With more rows than features, scikit-learn's Cholesky factors do not mind the columns' scales.
     if features <= X.shape[2] and not is_sure.all():
         norms = np.sqrt(np.diagonal(gram[~is_sure], axis1=1, axis2=2))
@@ -89,16 +89,15 @@ def _least_squares(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[Fit, np.nd
 
 
 def solve(steps: list[Any], X: np.ndarray, y: np.ndarray) -> tuple[list[Fit], np.ndarray]:
-    """The fitted attributes of each step, and the groups for which they can be trusted."""
+    """The fitted attributes of each step, and the groups for which they can be trusted. Changes X and y."""
     *scalers, model = steps
     with np.errstate(all="ignore"):
-        size = np.abs(X).max(axis=2)
-        is_sure = (size < 1e100).all(axis=1) & (np.abs(y) < 1e100).all(axis=1)  # NaN fails too
-        X, y = np.where(is_sure[:, None, None], X, 0), np.where(is_sure[:, None], y, 0)
-        spread = np.ptp(X, axis=2)
+        low, high = X.min(axis=2), X.max(axis=2)
+        size, spread = np.maximum(-low, high), high - low
         is_constant = spread == 0
+        is_sure = (size < 1e100).all(axis=1) & (np.abs(y) < 1e100).all(axis=1)  # NaN fails too
         is_sure &= (is_constant | (spread * WORST_CONDITION > np.maximum(size, 1e-8))).all(axis=1)
-        X[~is_sure], is_constant[~is_sure] = 0, True
+        X[~is_sure], y[~is_sure], is_constant[~is_sure] = 0, 0, True
         fits = []
         for scaler in scalers:
             fit, X = SCALERS[type(scaler)](scaler, X, is_constant)
