@@ -15,9 +15,10 @@ from benchmarks.training import FEATURES, train
 ROWS = 20
 # In a new process, after a first call on another pack has paid for the imports.
 _OPEN = """
-import json, sys, time, pandas as pd, mlflow_spark_groups as sg
+import gc, json, sys, time, pandas as pd, mlflow_spark_groups as sg
 row = pd.DataFrame({"k": [7], **{f"x{i}": [0.5] for i in range(8)}})
 sg.load_model(sys.argv[1]).predict(row)
+gc.collect()  # or the imports would be collected inside the timing, and hide it
 start = time.perf_counter()
 sg.load_model(sys.argv[2]).predict(row)
 print(json.dumps(time.perf_counter() - start))

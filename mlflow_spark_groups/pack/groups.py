@@ -15,7 +15,7 @@ from mlflow_spark_groups.pack import keys
 from mlflow_spark_groups.pack.columns import Column
 from mlflow_spark_groups.pack.index import key_names, keys_of
 
-PAGE = 4096  # rows in a row group; finding one key reads one
+PAGE = 16384  # rows in a row group: finding one key reads one, and a footer that lists them all
 METRIC = "metric:"
 FIELDS = {
     "level": pa.int8(),

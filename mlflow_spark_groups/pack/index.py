@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from mlflow_spark_groups.compiled.inputs import one_chunk
+
+Comparable = tuple[tuple[bool, Any], ...]
 
 
 def key_names(count: int) -> list[str]:
@@ -18,6 +22,31 @@ def key_names(count: int) -> list[str]:
 
 def keys_of(groups: pa.Table, count: int) -> list[pa.Array]:
     return [one_chunk(groups[name]) for name in key_names(count)]
+
+
+def comparable(values: Iterable[Any]) -> Comparable:
+    """A level and key that Python orders as a groups table does, with nulls first."""
+    return tuple([(value is not None, value) for value in values])
+
+
+class Page:
+    """Finds single keys among some rows of a groups table, with the columns level, keys and entry."""
+
+    def __init__(self, table: pa.Table) -> None:
+        *self._identities, self._entries = map(one_chunk, table.columns)
+        self._found: dict[Comparable, tuple[int, int]] = {}
+
+    def _at(self, row: int) -> Comparable:
+        return comparable(column[row].as_py() for column in self._identities)
+
+    def find(self, identity: Comparable) -> tuple[int, int] | None:
+        """The row and its entry."""
+        if identity not in self._found:
+            row = bisect_left(range(len(self._entries)), identity, key=self._at)
+            if row == len(self._entries) or self._at(row) != identity:
+                return None
+            self._found[identity] = row, self._entries[row].as_py()
+        return self._found[identity]
 
 
 class _Codes:

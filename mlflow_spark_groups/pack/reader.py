@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, Bank
 from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
-from mlflow_spark_groups.pack.index import KeyIndex, key_names
+from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names
 from mlflow_spark_groups.pack.manifest import MANIFEST, SHARDS, File, Manifest, digest
 from mlflow_spark_groups.pack.verified import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.storage.store import Store
@@ -36,10 +36,6 @@ def read_manifest(store: Store, checksum: str) -> Manifest:
     if digest(data) != checksum:
         raise DamagedFileError(MANIFEST, str(store), "does not match the checksum in MLmodel")
     return manifest
-
-
-def _sortable(key: Iterable[Any]) -> tuple[tuple[bool, Any], ...]:
-    return tuple((part is not None, part) for part in key)
 
 
 class Pack:
@@ -114,37 +110,32 @@ class Pack:
         return self.cached("index", make)
 
     @cached_property
-    def _page_starts(self) -> list[tuple[tuple[bool, Any], ...]]:
+    def _page_starts(self) -> list[Comparable]:
         kinds = [pa.int8(), *(key.arrow for key in self.spec.keys)]
         texts = zip(self.manifest.pages, kinds, strict=True)
         columns = [pa.array(own, pa.string()).cast(kind).to_pylist() for own, kind in texts]
-        return [_sortable(first) for first in zip(*columns, strict=True)]
+        return [comparable(first) for first in zip(*columns, strict=True)]
 
-    def _page(
-        self, prefix: Sequence[Any]
-    ) -> tuple[int, tuple[Any, ...], dict[tuple[Any, ...], tuple[int, int]]]:
-        identity = (len(prefix), *prefix, *[None] * (len(self.spec.keys) - len(prefix)))
-        page = max(bisect_right(self._page_starts, _sortable(identity)) - 1, 0)
+    def _find(self, prefix: Sequence[Any]) -> tuple[int, int, int] | None:
+        """The page of exactly this key or prefix, its row there, and its entry."""
+        identity = comparable((len(prefix), *prefix, *[None] * (len(self.spec.keys) - len(prefix))))
+        page = max(bisect_right(self._page_starts, identity) - 1, 0)
 
-        def make() -> tuple[dict[tuple[Any, ...], tuple[int, int]], int]:
+        def make() -> tuple[Page, int]:
             table = self._read(self.manifest.files[0], page, [*self._identity_columns, "entry"])
-            identities = zip(*(table[name].to_pylist() for name in self._identity_columns), strict=True)
-            places = enumerate(table["entry"].to_numpy().tolist())
-            size = _BYTES_PER_KEY_COLUMN * len(table) * table.num_columns
-            return dict(zip(identities, places, strict=True)), size
+            return Page(table), _BYTES_PER_KEY_COLUMN * len(table) * table.num_columns
 
-        return page, identity, self.cached(("page", page), make)
+        found = self.cached(("page", page), make).find(identity)
+        return found and (page, *found)
 
     def entry_of(self, prefix: Sequence[Any]) -> int:
         """The entry for exactly this key or prefix, given as canonical Python values, or -1."""
-        _, identity, places = self._page(prefix)
-        return places.get(identity, (0, -1))[1]
+        found = self._find(prefix)
+        return found[2] if found else -1
 
     def record_of(self, prefix: Sequence[Any]) -> dict[str, Any] | None:
-        page, identity, places = self._page(prefix)
-        if identity not in places:
-            return None
-        return self._read(self.manifest.files[0], page, None).slice(places[identity][0], 1).to_pylist()[0]
+        found = self._find(prefix)
+        return found and self._read(self.manifest.files[0], found[0], None).slice(found[1], 1).to_pylist()[0]
 
     def route(self, keys: Sequence[pa.Array], count: int) -> tuple[np.ndarray, np.ndarray]:
         """For each key, the entry that answers and its level; both are -1 where none does."""
