@@ -1,7 +1,6 @@
 name: mlflow-spark-groups
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - openjdk=17

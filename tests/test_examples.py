@@ -41,7 +41,8 @@ def test_the_quickstart_scores_every_later_flight(tmp_path):
     code, printed, log = run(ROOT / "examples/quickstart.py", cwd=tmp_path)
     assert code == 0, log[-4000:]
     # All that the package says is that cancelled flights have no delay, and it says so at the user's line.
-    assert re.findall(r"(\w+\.py):\d+: (\w*Warning)", log) == [("quickstart.py", "GroupsWarning")]
+    assert re.findall(r"(\w+\.py):\d+: GroupsWarning", log) == ["quickstart.py"]
+    assert "16 of 3,985 groups failed" in log
     assert "mlflow_spark_groups" not in log
     output = tmp_path / "quickstart-output"
     assert list(tmp_path.iterdir()) == [output]
@@ -120,7 +121,7 @@ def test_the_other_entry_points_move_models_out_and_in(tmp_path, experiment, cap
     project("export", model=tmp_path / "pack", uri=tmp_path / "files")
     uri = re.search(r"models:/\S+", project("pack", folder=tmp_path / "files", pattern="{store:d}.joblib"))[0]
     np.testing.assert_allclose(sg.load_model(uri).predict(rows), predict_each(models, rows))
-    assert "6 ok, 0 failed" in project("inspect", model=uri)
+    assert "6 ok, 0 rejected, 0 failed" in project("inspect", model=uri)
     assert "files are whole" in project("verify", model=uri)
 
 

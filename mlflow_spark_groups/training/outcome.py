@@ -86,18 +86,16 @@ def _judge(job: Job, records: pa.Table, abandoned: bool) -> None:
 def _warn(job: Job, records: pa.Table, of_fits: dict[str, str]) -> None:
     """One warning for all that was left out, and one for all that the fits warned of."""
     is_group = records["level"].to_numpy() == len(job.spec.keys)
-    notes, failed = [], _where(records, "failed")
+    notes = []
     if unlabelled := int(np.sum(records["unlabelled_rows"].fill_null(0).to_numpy()[is_group])):
-        notes.append(
-            f"{unlabelled:,} rows have no target and were left out (see the column unlabelled_rows)."
-        )
-    if len(failed):
-        notes.append(
-            f"{len(failed):,} of {len(records):,} groups failed (see status and error):{_causes(job, failed)}"
-        )
+        where = "load_model(uri).groups.unlabelled_rows"
+        notes.append(f"{unlabelled:,} rows have no target and were left out (see {where}).")
+    for table, members in (("groups", records.filter(is_group)), ("fallbacks", records.filter(~is_group))):
+        if len(failed := _where(members, "failed")):
+            count = f"{len(failed):,} of {len(members):,}"
+            notes.append(f"{count} {table} failed (see load_model(uri).{table}):{_causes(job, failed)}")
     if notes:
-        text = " ".join(notes)
-        warn(f"{text}\nload_model(uri).groups lists them all.")
+        warn("\n".join(notes))
     if of_fits:
         listed = "".join(f"\n  {category}: {text}" for category, text in of_fits.items())
         warn(f"The estimator warned while fitting some groups:{listed}")
