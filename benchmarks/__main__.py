@@ -40,6 +40,7 @@ def main():
             for section in arguments.sections or SECTIONS:
                 mlflow.set_experiment(experiment_id=experiment)
                 for row in importlib.import_module(f"benchmarks.{section}").run(bench):
+                    row.target = None if bench.quick else row.target  # targets are for the full sizes
                     print(tables.line(row), flush=True)
                     results.setdefault(section, []).append(row)
                 bench.restart()

@@ -8,9 +8,11 @@ from typing import NoReturn, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.cli import dates
 from mlflow_spark_groups.cli.files import Sheet
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack.manifest import Spec
+from mlflow_spark_groups.pack.index import key_names
+from mlflow_spark_groups.pack.reader import Pack
 
 Column: TypeAlias = pa.ChunkedArray
 
@@ -83,12 +85,14 @@ class Cells:
             return self.as_type(name, pa.timestamp("us", "UTC" if _all(text, _ZONE) else None))
         if _all(text, r"^[+-]?\d*[.,]?\d+$"):
             return self.number(name)
-        # Such as 2024-01-31, 2024/01 and 2024-W05: the year first, and padded to one length.
+        if (moments := self._dates(name)) is not None:
+            return moments
+        # Such as 2024/01 and 2024-W05: the year first, and padded to one length.
         lengths = pc.utf8_length(text)
         wrong = pc.or_(pc.invert(_matches(text, r"^\d{4}\D")), pc.not_equal(lengths, pc.max(lengths)))
         if pc.any(wrong).as_py():
             self._refuse(name, wrong, "has no sure order. Use numbers, or dates written as 2024-01-31")
-        return self.as_type(name, pa.date32()) if _all(text, _DATE) else text
+        return text
 
     def key(self, name: str) -> Column:
         """Integers or dates if each cell is just how one is written, else text: "007" is not 7."""
@@ -99,14 +103,33 @@ class Cells:
             return pc.cast(text, pa.int64())
         if _all(text, _DATE):
             return self.as_type(name, pa.date32())
-        spellings: dict[str, str] = {}
-        values = pc.unique(text).drop_null()
-        looks = pc.utf8_trim_whitespace(pc.utf8_normalize(values, "NFKC"))
-        for value, look in zip(values.to_pylist(), looks.to_pylist(), strict=True):
-            if (other := spellings.setdefault(look, value)) != value:
-                why = f"differs from {other!r} only in spaces or in how a letter is coded. Spell both alike"
-                self._refuse(name, pc.equal(text, value), why)
+        values, found = pc.unique(text).drop_null(), dates.readings(text)
+        if len(found) == 1 and pc.count_distinct(found[0]).as_py() == len(values):
+            return found[0]
+        self._refuse_lookalikes(name, values, values)
         return text
+
+    def text_key(self, name: str, known: Column) -> Column:
+        """Text, in which a key that only looks like a known one is refused: a fallback would answer for it."""
+        text, known = self.as_type(name, pa.string()), pc.unique(known).drop_null()
+        values = pc.unique(text).drop_null()
+        if len(unknown := values.filter(pc.invert(pc.is_in(values, known)))):
+            self._refuse_lookalikes(name, unknown, known)
+        return text
+
+    def _refuse_lookalikes(self, name: str, values: pa.Array, known: pa.Array) -> None:
+        looks = [pc.utf8_trim_whitespace(pc.utf8_normalize(own, "NFKC")) for own in (values, known)]
+        twins = known.take(pc.index_in(*looks))
+        if (at := pc.index(pc.not_equal(values, twins), True).as_py()) >= 0:
+            why = f"differs from {twins[at].as_py()!r} only in spaces or in how a letter is coded. Spell both alike"
+            self._refuse(name, pc.equal(self.sheet.table[name], values[at]), why)
+
+    def _dates(self, name: str) -> Column | None:
+        text = self._values(name)
+        if len(found := dates.readings(text)) > 1:
+            why = "may have the day or the month first. Write dates as 2024-01-31"
+            self._refuse(name, pc.not_equal(found[0], found[1]), why)
+        return found[0] if found else None
 
     def as_type(self, name: str, kind: pa.DataType) -> Column:
         """A column as the type that a model was trained on."""
@@ -117,6 +140,8 @@ class Cells:
             text = pc.replace_substring_regex(text, r"\.0$", "")  # as pandas writes integers beside a null
             if pc.any(wrong := pc.invert(_matches(text, _INTEGER))).as_py():
                 self._refuse(name, wrong, "is not a plain whole number, as this column's values must be")
+        elif pa.types.is_temporal(kind) and not getattr(kind, "tz", None):
+            text = text if (moments := self._dates(name)) is None else pc.cast(moments, pa.string())
         try:
             return pc.cast(text, kind)
         except pa.ArrowException as error:
@@ -165,8 +190,9 @@ class Cells:
         )
 
 
-def typed_for(spec: Spec, sheet: Sheet, decimal: str | None, target: str | None = None) -> pa.Table:
+def typed_for(pack: Pack, sheet: Sheet, decimal: str | None, target: str | None = None) -> pa.Table:
     """A sheet's table, with its text read as the types that a pack was made with."""
+    spec = pack.spec
     columns = spec.features + ([replace(spec.outputs[0], name=target)] if target else [])
     numbers = [own.name for own in columns if own.type.startswith(("int", "uint", "float", "double"))]
     unknown = [own.name for own in columns if own.type in ("any", "category")]
@@ -179,7 +205,12 @@ def typed_for(spec: Spec, sheet: Sheet, decimal: str | None, target: str | None 
             readers[column.name] = cells.number if column.name in numbers else cells.measure
         elif column.type != "array":
             readers[column.name] = partial(cells.as_type, kind=column.arrow)
-    return cells.typed(readers | {key.name: partial(cells.as_type, kind=key.arrow) for key in spec.keys})
+    for key, stored in zip(spec.keys, key_names(len(spec.keys)), strict=True):
+        if key.type == "string" and key.name in sheet.untyped:
+            readers[key.name] = partial(cells.text_key, known=pack.groups([stored])[stored])
+        else:
+            readers[key.name] = partial(cells.as_type, kind=key.arrow)
+    return cells.typed(readers)
 
 
 def _matches(text: Column, pattern: str) -> Column:

@@ -139,7 +139,7 @@ def _below_header(uri: str, cells: pa.Table, needed: Sequence[str]) -> pa.Table:
     if not len(cells):
         raise InputError(f"{uri} is empty. It needs a header row with {_listing(needed)}, then data.")
     top = [
-        [cell.strip() for cell in row.values() if cell is not None]
+        _as_needed([cell.strip() for cell in row.values() if cell is not None], needed)
         for row in cells.slice(0, HEADER_WITHIN).to_pylist()
     ]
     at = max(range(len(top)), key=lambda i: (len(set(needed) & set(top[i])), -i))
@@ -165,6 +165,15 @@ def _below_header(uri: str, cells: pa.Table, needed: Sequence[str]) -> pa.Table:
     return pa.table({name: rows.column(i) for i, name in enumerate(names) if name})
 
 
+def _as_needed(names: list[str], needed: Sequence[str]) -> list[str]:
+    """Respell the names that differ from a needed one only in letter case, unless that leaves a doubt."""
+    wanted, uses = Counter(map(str.casefold, set(needed))), Counter(map(str.casefold, names))
+    spelling = {
+        name.casefold(): name for name in needed if wanted[name.casefold()] == uses[name.casefold()] == 1
+    }
+    return [spelling.get(name.casefold(), name) for name in names]
+
+
 def _filled(column: pa.ChunkedArray) -> np.ndarray:
     return pc.fill_null(pc.not_equal(pc.utf8_trim_whitespace(column), ""), False).to_numpy()
 
@@ -172,8 +181,7 @@ def _filled(column: pa.ChunkedArray) -> np.ndarray:
 def _require_columns(uri: str, names: Sequence[str], needed: Sequence[str]) -> None:
     if missing := [name for name in needed if name not in names]:
         raise InputError(
-            f"{uri} has no column {_listing(missing)}. Its columns are {_listing(names)}; "
-            "names must match exactly, in letter case too."
+            f"{uri} has no column {_listing(missing)}. Its columns are {_listing(names)}. Rename one, or name another."
         )
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{uri} has more than one column named {_listing(repeated)}. Rename or delete one.")

@@ -86,7 +86,7 @@ def export(
     if data:
         spec = pack_of(loaded).spec
         needed = [column.name for column in spec.inputs] + ([target] if target else [])
-        table = cells.typed_for(spec, files.read_sheet(data, needed, delimiter), decimal, target)
+        table = cells.typed_for(pack_of(loaded), files.read_sheet(data, needed, delimiter), decimal, target)
         export_mleap(loaded, uri, data=files.to_pandas(table.select(needed)), target=target, gate=gate)
     else:
         export_joblib(loaded, uri)

@@ -47,7 +47,7 @@ def predict(
     spec = pack_of(loaded).spec
     needed = [column.name for column in spec.inputs]
     sheet = files.read_sheet(data, needed, delimiter)
-    typed = typed_for(spec, sheet, decimal)
+    typed = typed_for(pack_of(loaded), sheet, decimal)
     scored = loaded.transform(files.to_pandas(typed.select(needed)), **options).drop(columns=needed)
     added = pa.Table.from_pandas(scored, preserve_index=False)
 

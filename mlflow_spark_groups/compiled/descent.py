@@ -75,12 +75,11 @@ def add_trees(
     for tree in range(count):
         output, depth = code[sizes + count + tree], code[sizes + 2 * count + tree]
         for first in range(0, rows, LANES):
+            lanes, ends = window(table, first, len(table) - first), window(reached, first, LANES)
             if has_missing or depth < 0:
-                _descend_with_care(
-                    nodes, root, numbers, window(table, first, 0), span, window(reached, first, 0)
-                )
+                _descend_with_care(nodes, root, numbers, lanes, span, ends)
             else:
-                _descend(nodes, root, depth, window(table, first, 0), span, window(reached, first, 0))
+                _descend(nodes, root, depth, lanes, span, ends)
         for k in range(leaf_width):
             sums = window(scores, (output + k) * span, rows)
             for row in range(rows):

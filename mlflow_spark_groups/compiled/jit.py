@@ -58,6 +58,10 @@ def window(typing: Any, array: Any, start: Any, length: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         whole = context.make_array(array)(context, builder, given[0])
         part = context.make_array(array)(context, builder)
+        if context.enable_boundscheck:  # as under NUMBA_BOUNDSCHECK=1
+            room = builder.add(whole.nitems, whole.nitems.type(1))
+            for edge in (given[1], builder.add(given[1], given[2])):
+                cgutils.do_boundscheck(context, builder, edge, room)
         data, size = builder.gep(whole.data, [given[1]]), whole.itemsize
         context.populate_array(part, data=data, shape=[given[2]], strides=[size], itemsize=size, meminfo=None)
         return part._getvalue()

@@ -183,6 +183,7 @@ class _Batch:
         pack = self.pack
         rows = self._sorted[span]
         predictor = models.predictor(self.pack, entry)
+        given: Any
         if predictor.bare is not None and self._matrix is not None:
             given = self._matrix[:, span].copy().T
         elif predictor.takes_columns:

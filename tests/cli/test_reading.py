@@ -34,6 +34,7 @@ SAME = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "quoted decimal commas": CLEAN.replace("1250.5", '"1250,5"'),
+    "capitals": CLEAN.replace("store,price", "STORE,Price"),
     "title": "Sales\n\n" + CLEAN,
     "padded title": "Sales,\n,\n" + CLEAN,
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
@@ -56,7 +57,7 @@ def test_same_rows(tmp_path, variant):
     ("content", "message"),
     [
         ("", "is empty"),
-        ("store,Price\n7,1\n", "no column 'price'. Its columns are 'store', 'Price'"),
+        ("store,Price,PRICE\n7,1,2\n", "no column 'price'. Its columns are 'store', 'Price', 'PRICE'"),
         ("store,price,price\n7,1,2\n", "more than one column named 'price'"),
         ("store,price,n\n7,1,2\n8,3\n9,1,2\n", "Data row 2 .* has 2 cells"),
         ("store,price,\n7,1,\n8,1,5\n", "Data row 2 .* has 3 cells"),
@@ -101,6 +102,9 @@ def typed(reader, texts, *arguments):
         ("key", ["7", "007", "1e3"], ["7", "007", "1e3"]),
         ("key", ["9" * 19], ["9" * 19]),
         ("key", ["2024-01-31"], [date(2024, 1, 31)]),
+        ("key", ["31/01/2024", "01/02/2024"], [date(2024, 1, 31), date(2024, 2, 1)]),
+        ("key", ["01/02/2024"], ["01/02/2024"]),
+        ("key", ["1.2.2024", "01.02.2024"], ["1.2.2024", "01.02.2024"]),
         ("label", ["1", "0", "NA"], [1, 0, None]),
         ("label", ["yes", "no"], ["yes", "no"]),
         ("measure", ["01234", "10001"], ["01234", "10001"]),
@@ -113,10 +117,46 @@ def test_types(reader, texts, values):
     assert typed(reader, texts) == values
 
 
-@pytest.mark.parametrize("texts", [["31/01/2024"], ["2024/1/5", "2024/1/10"], ["Jan", "Feb"]])
-def test_dates_that_would_sort_wrongly_are_refused(texts):
-    with pytest.raises(InputError, match="no sure order"):
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["2024-01-31", "2024-02-01"],
+        ["31/01/2024", "01/02/2024"],
+        ["1/31/2024", "2/1/2024"],
+        ["31.01.2024", "1.2.2024"],
+        ["2024/1/31", "2024/2/1"],
+        ["31-Jan-2024", "1-Feb-2024"],
+        ["January 31, 2024", "February 1, 2024"],
+    ],
+)
+def test_any_clear_spelling_of_dates(texts):
+    days = [date(2024, 1, 31), date(2024, 2, 1), None]
+    assert typed("order", [*texts, ""]) == typed("as_type", [*texts, ""], pa.date32()) == days
+    times = [datetime(2024, 1, 31, 14, 5), datetime(2024, 2, 1, 14, 5)]
+    texts = [f"{text} 2:05 PM" for text in texts]
+    assert typed("as_type", texts, pa.timestamp("us")) == times
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["01/01/2024", "01/02/2024"], "'01/02/2024' .* day or the month first"),
+        (["31/01/2024", "01/31/2024"], "no sure order"),
+        (["31/01/24"], "no sure order"),
+        (["Jan", "Feb"], "no sure order"),
+    ],
+)
+def test_dates_that_could_sort_wrongly_are_refused(texts, message):
+    with pytest.raises(InputError, match=message):
         typed("order", texts)
+
+
+@pytest.mark.parametrize("cell", [" Süd ", "Su\u0308d"])
+def test_a_key_that_only_looks_like_a_known_one_is_refused(cell):
+    known = pa.chunked_array([["Süd", None, "a", "a "]])
+    assert typed("text_key", ["a ", "new", "", "Süd"], known) == ["a ", "new", None, "Süd"]
+    with pytest.raises(InputError, match="data row 2 .* differs from 'Süd' only in spaces"):
+        typed("text_key", ["new", cell], known)
 
 
 def test_007_is_not_the_integer_key_7():
