@@ -1,19 +1,40 @@
 """Run the benchmark: ``python -m benchmarks [--quick] [--out FOLDER] [section ...]``."""
 
 import argparse
-import gc
 import importlib
 import json
 import logging
+import multiprocessing
 import os
 import tempfile
 import warnings
-from dataclasses import asdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from benchmarks import harness, tables
 
 SECTIONS = ("training", "scoring", "native", "scale", "storage", "breadth", "mleap", "networks")
+
+
+def run_section(section, quick):
+    """Print and give a section's rows, and its points for the plot."""
+    warnings.simplefilter("ignore")
+    import mlflow
+
+    warnings.showwarning = lambda *_: None  # MLflow shows some whatever the filters say
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="benchmarks-") as folder:
+        bench, rows = harness.Bench(folder, quick), []
+        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+        mlflow.set_experiment(experiment_id=mlflow.create_experiment("benchmarks", f"{folder}/artifacts"))
+        try:
+            for row in importlib.import_module(f"benchmarks.{section}").run(bench):
+                rows.append(replace(row, target=None) if quick else row)  # targets are for the full sizes
+                print(tables.line(rows[-1]), flush=True)
+        finally:
+            bench.restart()
+    return rows, bench.curve
 
 
 def main():
@@ -25,36 +46,19 @@ def main():
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
     os.environ.update(harness.LOOPBACK | harness.QUIET)
-    warnings.simplefilter("ignore")
-    import mlflow
-
-    warnings.showwarning = lambda *_: None  # MLflow shows some whatever the filters say
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    results = {}
-    with tempfile.TemporaryDirectory(prefix="benchmarks-") as folder:
-        bench = harness.Bench(folder, arguments.quick)
-        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-        experiment = mlflow.create_experiment("benchmarks", f"{folder}/artifacts")
-        print(tables.machine(), tables.HEADER, sep="\n\n", flush=True)
-        try:
-            for section in arguments.sections or SECTIONS:
-                mlflow.set_experiment(experiment_id=experiment)
-                for row in importlib.import_module(f"benchmarks.{section}").run(bench):
-                    row.target = None if bench.quick else row.target  # targets are for the full sizes
-                    print(tables.line(row), flush=True)
-                    results.setdefault(section, []).append(row)
-                bench.restart()
-                gc.collect()
-        finally:
-            bench.restart()
+    print(tables.machine(), tables.HEADER, sep="\n\n", flush=True)
+    results, curve = {}, {}
+    for section in arguments.sections or SECTIONS:
+        # In a process of its own, or its peak memory would include what earlier sections held.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            results[section], points = process.submit(run_section, section, arguments.quick).result()
+        curve |= points
     if out := arguments.out:
         out.mkdir(parents=True, exist_ok=True)
         (out / "results.md").write_text(tables.markdown(results))
-        (out / "results.json").write_text(
-            json.dumps({s: list(map(asdict, rows)) for s, rows in results.items()})
-        )
-        if bench.curve:
-            tables.plot(bench.curve, out / "scale.png")
+        (out / "results.json").write_text(json.dumps(results, default=asdict))
+        if curve:
+            tables.plot(curve, out / "scale.png")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,9 @@ from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import frames, models, results
 from mlflow_spark_groups.scoring.results import PROBA, Scores
 
+# The kernel goes round the models with about this many rows for each, so that the inputs stay in the cache.
+ROWS_PER_VISIT = 4096
+
 
 def score(pack: Pack, frame: pd.DataFrame, method: str, on_unknown: str | None = None) -> Scores:
     if not isinstance(frame, pd.DataFrame):
@@ -85,12 +88,13 @@ class _Batch:
             values = [results.labels(self.pack.spec.classes, self.outputs[0])[values[0].astype(np.intp)]]
         return Scores(self.outputs, values, self.levels)
 
-    def _by_entry(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows sorted by entry, where each entry's rows start, and those entries."""
+    def _by_entry(self, rows: np.ndarray, stretch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows sorted by entry within each stretch, where each run starts, and the runs' entries."""
         if len(rows) == 1:
             return rows, _runs(rows), self.entries[rows]
         packed = self.entries[rows] << 32 | rows  # sorting values is several times faster than argsort
-        packed.sort()
+        for start in range(0, len(rows), stretch):
+            packed[start : start + stretch].sort()
         entries = packed >> 32
         starts = _runs(entries)
         return packed & 0xFFFFFFFF, starts, entries[starts[:-1]]
@@ -104,11 +108,11 @@ class _Batch:
         for own, column in zip(values, features, strict=True):
             if column.type == "any" and not column.width:
                 status[frames.odd_nulls(own)] = DOUBTFUL
-        order, starts, entries = self._by_entry(rows)
+        order, starts, entries = self._by_entry(rows, ROWS_PER_VISIT * pack.manifest.counts["entries"])
         blocks = pack.block_of(entries)
         slots, edges = entries - pack.block_starts[blocks], _runs(blocks)
         touched, out = blocks[edges[:-1]].tolist(), self.values[0].reshape(count, -1)
-        pack.prefetch(touched, programs_only=True)
+        pack.prefetch(dict.fromkeys(touched), programs_only=True)
         for block, first, end in zip(touched, edges[:-1].tolist(), edges[1:].tolist(), strict=True):
             if (bank := pack.bank(block)).arrays:
                 bank.score(
@@ -137,7 +141,7 @@ class _Batch:
             changed = keyed.changes([column.take(order) for column in identity], len(rows))
             rows, starts = rows[order], np.flatnonzero(np.r_[True, changed, True])
         else:
-            rows, starts, _ = self._by_entry(rows)
+            rows, starts, _ = self._by_entry(rows, len(rows))
         entries, self._sorted = self.entries[rows[starts[:-1]]], rows
         pack.prefetch(np.unique(pack.block_of(entries)).tolist(), programs_only=False)
         for entry, start, end in zip(

@@ -18,6 +18,8 @@ from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeClassifier
 
 import mlflow_spark_groups as sg
+from mlflow_spark_groups.pack import writer
+from mlflow_spark_groups.scoring import routing
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, saved, to_spark, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
@@ -122,6 +124,14 @@ def test_bad_rows_name_their_column_or_group(tmp_path, spark):
         model.transform(NEW.assign(prediction=0))
     with pytest.raises(sg.GroupsError, match="'store' holds text"):  # before any job runs
         model.transform(to_spark(spark, NEW.astype({"store": str}), tmp_path))
+
+
+def test_a_large_frame_goes_round_the_models_several_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(routing, "ROWS_PER_VISIT", 3)
+    monkeypatch.setattr(writer, "BLOCK", 4000)
+    df = sales()
+    models = fit_each(df, RandomForestRegressor(2)) | fit_each(df[df.store % 3 == 0], SVR())
+    assert_close(saved(models, tmp_path / "pack").predict(df), predict_each(models, df))
 
 
 def test_a_model_taken_from_the_pack_is_a_copy(tmp_path):
