@@ -46,6 +46,7 @@ def main():
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
     os.environ.update(harness.LOOPBACK | harness.QUIET)
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers and servers import the peers' code
     print(tables.machine(), tables.HEADER, sep="\n\n", flush=True)
     results, curve = {}, {}
     for section in arguments.sections or SECTIONS:

@@ -154,7 +154,6 @@ class Bench:
             from pyspark.sql import SparkSession
 
             os.environ["PYSPARK_PYTHON"] = sys.executable
-            os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # the peers' code
             self._spark = (
                 SparkSession.builder.master(f"local[{CORES}]")
                 .config("spark.driver.memory", "8g")
