@@ -180,6 +180,28 @@ def test_a_wide_network_scores_the_same_on_the_back_end_that_it_chose(tmp_path):
     assert any(shape == (512, 512) for shape, _ in backends._winners)
 
 
+class Viewer(nn.Module):
+    """Calls ``view`` on its convolutions' result, which works only in PyTorch's own layout."""
+
+    def __init__(self):
+        super().__init__()
+        steps = [nn.LeakyReLU(inplace=True), nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2)]
+        self.steps, self.head = nn.Sequential(*steps, nn.Conv2d(8, 8, 2)), nn.Linear(32, 2)
+
+    def forward(self, images):
+        return self.head(self.steps(images).view(len(images), -1))
+
+
+@pytest.mark.parametrize("winner", [None, backends._in_order, backends._channels_last])
+def test_convolutions_score_the_same_in_either_layout(tmp_path, monkeypatch, winner):
+    module, images = Viewer(), torch.randn(40, 3, 8, 8).numpy()
+    case = (repr(module.steps), images.shape[1:])
+    monkeypatch.setattr(backends, "_winners", {case: winner} if winner else {})
+    model = one(module, tmp_path / "pack", input_shapes={"features": (3, 8, 8)})
+    close(model.predict(pd.DataFrame({"features": list(images)})), local(module, images.copy()))
+    assert list(backends._winners) == [case]
+
+
 @pytest.mark.parametrize(
     ("addresses", "visible", "device"), [([], "", "cpu"), (["1"], "", "cuda:1"), (["3"], "2,3", "cuda:1")]
 )

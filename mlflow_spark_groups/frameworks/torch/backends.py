@@ -1,18 +1,20 @@
-"""The fastest way to run a large linear layer on this processor, found by trying each on the first batch."""
+"""The fastest way to run large linear layers and convolutions on this processor, found on the first batch."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Layer = Callable[[Tensor], Tensor]
-Backend = Callable[[Tensor, Tensor], Layer]
+Backend = Callable[..., Layer]
 SMALLEST_LAYER = 1 << 17  # weights; in a smaller one there is nothing to win
-FEWEST_ROWS, TRIAL_ROWS = 64, 256
+FEWEST_ROWS, TRIAL_ROWS, TRIAL_IMAGES = 64, 256, 16
 TOLERANCE = 3e-6  # of the layer's largest output: rounding, and well inside the promised 1e-5
 
 
@@ -43,29 +45,50 @@ def _sparse(weight: Tensor, bias: Tensor) -> Layer:
     return run
 
 
-# Which one won, by a layer's shape and whether its input was sparse. Per-group networks share it.
-_winners: dict[tuple[torch.Size, bool], Backend] = {}
+def _in_order(layers: nn.Sequential) -> Layer:
+    return partial(nn.Sequential.forward, layers)
 
 
-def _choose(weight: Tensor, bias: Tensor, x: Tensor) -> Layer:
-    is_sparse = bool((x == 0).float().mean() > 0.3 and weight.isfinite().all())
-    if (case := (weight.shape, is_sparse)) in _winners:
-        return _winners[case](weight, bias)
-    expected, timed = _eager(weight, bias)(x), []
-    for backend in (_eager, _transposed, _onednn, *[_sparse] * is_sparse):
-        with suppress(RuntimeError):  # a build without oneDNN
-            layer, seconds = backend(weight, bias), []
-            if backend is _eager or (layer(x) - expected).abs().max() <= TOLERANCE * expected.abs().max():
-                for _ in range(2):
+def _channels_last(layers: nn.Sequential) -> Layer:
+    """Convolutions and pooling are quicker with a pixel's channels side by side. Callers never see that."""
+
+    def run(x: Tensor) -> Tensor:
+        for layer in layers:
+            x = layer(x.to(memory_format=torch.channels_last) if type(layer) is nn.Conv2d else x)
+        return x.contiguous()
+
+    return run
+
+
+# Which one won, by the layers' shapes and the kind of input. Per-group networks share it.
+_winners: dict[Hashable, Backend] = {}
+
+
+def _choose(case: Hashable, backends: Sequence[Backend], parts: Sequence[Any], x: Tensor) -> Layer:
+    """The fastest of the back ends that give what the first does. Layers may change their input."""
+    if case in _winners:
+        return _winners[case](*parts)
+    expected, timed = backends[0](*parts)(x.clone()), []
+    for backend in backends:
+        with suppress(RuntimeError):  # a build without oneDNN, or a layer that needs PyTorch's own layout
+            layer, seconds = backend(*parts), []
+            error = 0 if backend is backends[0] else (layer(x.clone()) - expected).abs().max()
+            if not error or error <= TOLERANCE * expected.abs().max():
+                for trial in (x.clone(), x.clone()):
                     start = time.perf_counter()
-                    layer(x)
+                    layer(trial)
                     seconds.append(time.perf_counter() - start)
                 timed.append((min(seconds), backend, layer))
     _, _winners[case], layer = min(timed, key=lambda trial: trial[0])
     return layer
 
 
-class _Forward:
+def _is_plain(x: Any) -> bool:
+    is_dense = torch.is_tensor(x) and x.layout == torch.strided and not x.is_nested
+    return is_dense and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+
+
+class _Linear:
     """Stands in for one layer's ``forward``. The layer keeps its weights, for modules that read them."""
 
     def __init__(self, linear: nn.Linear) -> None:
@@ -74,35 +97,60 @@ class _Forward:
 
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias = self._linear.weight, self._linear.bias
-        is_plain = (
-            input.is_cpu
-            and input.dtype == torch.float32
-            and input.layout == torch.strided
-            and not input.is_nested
-        )
-        if (
-            not is_plain
-            or input.requires_grad
-            or input.numel() < FEWEST_ROWS * weight.shape[1]
-            or input.shape[-1] != weight.shape[1]
-        ):
+        width = weight.shape[1]
+        if not _is_plain(input) or input.numel() < FEWEST_ROWS * width or input.shape[-1] != width:
             return nn.functional.linear(input, weight, bias)
-        x = input.reshape(-1, weight.shape[1])
+        x = input.reshape(-1, width)
         if self._fastest is None:
-            offsets = weight.new_zeros(len(weight)) if bias is None else bias
-            self._fastest = _choose(weight.detach(), offsets.detach(), x[:TRIAL_ROWS])
+            trial, offsets = x[:TRIAL_ROWS], weight.new_zeros(len(weight)) if bias is None else bias
+            is_sparse = bool((trial == 0).float().mean() > 0.3 and weight.isfinite().all())
+            backends = (_eager, _transposed, _onednn, *[_sparse] * is_sparse)
+            self._fastest = _choose(
+                (weight.shape, is_sparse), backends, (weight.detach(), offsets.detach()), trial
+            )
         return self._fastest(x).reshape(*input.shape[:-1], len(weight))
 
 
+class _Convolutions:
+    """Stands in for the ``forward`` of a sequence of PyTorch's own layers."""
+
+    def __init__(self, layers: nn.Sequential) -> None:
+        self._layers = layers
+        self._fastest: Layer | None = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if not _is_plain(input) or input.ndim != 4 or not input.is_contiguous() or not len(input):
+            return _in_order(self._layers)(input)
+        if self._fastest is None:
+            case, backends = (repr(self._layers), input.shape[1:]), (_in_order, _channels_last)
+            self._fastest = _choose(case, backends, [self._layers], input[:TRIAL_IMAGES])
+        return self._fastest(input)
+
+
+def _is_large_linear(layer: nn.Module) -> bool:
+    weight = dict(layer.named_parameters(recurse=False)).get("weight") if type(layer) is nn.Linear else None
+    return weight is not None and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_LAYER
+
+
+def _is_plain_convolution(layer: nn.Module) -> bool:
+    """Whether it is a sequence from one tensor to another, in which no code of the user's sees the layout."""
+    if type(layer) is not nn.Sequential or nn.Conv2d not in map(type, layer):
+        return False
+    return all(
+        type(part).__module__.startswith("torch.nn.modules.")
+        and not isinstance(part, nn.RNNBase | nn.Unflatten)
+        and not getattr(part, "return_indices", False)
+        and not (part._forward_hooks or part._forward_pre_hooks)
+        for part in layer.modules()
+    )
+
+
 def speed_up(module: nn.Module) -> None:
-    """Let each large, plain linear layer of a module that nobody else holds choose its back end."""
+    """Let the large linear layers and the convolutions of a module that nobody else holds choose back ends."""
     for layer in module.modules():
-        weight = dict(layer.named_parameters(recurse=False)).get("weight")
-        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-        if (
-            is_plain
-            and weight is not None
-            and weight.dtype == torch.float32
-            and weight.numel() >= SMALLEST_LAYER
-        ):
-            layer.forward = _Forward(layer)
+        if "forward" in vars(layer):
+            continue
+        if _is_large_linear(layer):
+            layer.forward = _Linear(layer)
+        elif _is_plain_convolution(layer):
+            layer.forward = _Convolutions(layer)
