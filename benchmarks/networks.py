@@ -48,9 +48,8 @@ def _ours(df, uri, columns):
 
 
 def _one_network(bench, name, network, shape, count, targets):
-    df = _rows(bench, count, int(np.prod(shape)))
-    path = str(bench.path("network"))
     width = int(np.prod(shape))
+    df, path = _rows(bench, count, width), str(bench.path("network"))
     torch.save(network.eval(), path)
     uri = sg.log_model(network, features=["features"], input_shapes={"features": shape}).model_uri
     flat = nn.Sequential(nn.Unflatten(1, shape), network).eval()

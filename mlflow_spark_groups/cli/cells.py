@@ -85,7 +85,7 @@ class Cells:
             return self.as_type(name, pa.timestamp("us", "UTC" if _all(text, _ZONE) else None))
         if _all(text, r"^[+-]?\d*[.,]?\d+$"):
             return self.number(name)
-        if (moments := self._dates(name)) is not None:
+        if (moments := self._dates(name, text)) is not None:
             return moments
         # Such as 2024/01 and 2024-W05: the year first, and padded to one length.
         lengths = pc.utf8_length(text)
@@ -124,8 +124,7 @@ class Cells:
             why = f"differs from {twins[at].as_py()!r} only in spaces or in how a letter is coded. Spell both alike"
             self._refuse(name, pc.equal(self.sheet.table[name], values[at]), why)
 
-    def _dates(self, name: str) -> Column | None:
-        text = self._values(name)
+    def _dates(self, name: str, text: Column) -> Column | None:
         if len(found := dates.readings(text)) > 1:
             why = "may have the day or the month first. Write dates as 2024-01-31"
             self._refuse(name, pc.not_equal(found[0], found[1]), why)
@@ -141,7 +140,7 @@ class Cells:
             if pc.any(wrong := pc.invert(_matches(text, _INTEGER))).as_py():
                 self._refuse(name, wrong, "is not a plain whole number, as this column's values must be")
         elif pa.types.is_temporal(kind) and not getattr(kind, "tz", None):
-            text = text if (moments := self._dates(name)) is None else pc.cast(moments, pa.string())
+            text = text if (moments := self._dates(name, text)) is None else pc.cast(moments, pa.string())
         try:
             return pc.cast(text, kind)
         except pa.ArrowException as error:

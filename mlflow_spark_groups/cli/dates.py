@@ -16,11 +16,11 @@ def readings(text: pa.ChunkedArray) -> list[pa.ChunkedArray]:
     values, found = pc.unique(text).drop_null(), list[pa.Array]()
     cells = values.to_pylist()
     for spelling in _FORMATS if cells else ():
-        # The first cell rules out most spellings, and quickly.
-        if all(
-            pd.to_datetime(own, format=spelling, errors="coerce").notna().all() for own in (cells[:1], cells)
-        ):
-            moments = pa.array(pd.to_datetime(cells, format=spelling), pa.timestamp("us"))
+        if pd.isna(pd.to_datetime(cells[0], format=spelling, errors="coerce")):  # rules out most, and quickly
+            continue
+        parsed = pd.to_datetime(cells, format=spelling, errors="coerce")
+        if parsed.notna().all():
+            moments = pa.array(parsed, pa.timestamp("us"))
             moments = moments if "%M" in spelling else moments.cast(pa.date32())
             found += [] if moments in found else [moments]
     return [pc.take(moments, pc.index_in(text, values)) for moments in found]

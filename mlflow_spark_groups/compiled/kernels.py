@@ -27,7 +27,7 @@ def _add_weighted(code: Array, numbers: Array, table: Array, rows: int, scores: 
         for source in range(sources, sources + code[sources - 1]):
             column = window(table, code[source] * span, rows)
             factor = numbers[weight]
-            weight = weight + 1
+            weight += 1
             for row in range(rows):
                 sums[row] += column[row] * factor
                 sizes[row] += abs(column[row] * factor)

@@ -123,8 +123,8 @@ def run_steps(
                 _apply(op, source, value, made)
                 for row in range(rows if single else 0):
                     made[row] = np.float32(made[row])
-        width = width + n_made
+        width += n_made
         position = sources + count
-        used = used + len(values)
-        first_word = first_word + n_words
+        used += len(values)
+        first_word += n_words
     return True

@@ -27,9 +27,7 @@ class Framework:
     pickled = True  # whether loading an entry runs code
     default_method = "predict"
     self_scoring = False  # whether the compiled program is all there is to score with
-    takes_columns = (
-        False  # whether `predict` also takes a dict of columns, which is quicker to cut than a frame
-    )
+    takes_columns = False  # whether `predict` also takes a dict of columns, which is quicker to cut
 
     def compile(self, model: Any, builder: Builder, table: Table) -> Head:
         """Add the model's preprocessing to ``builder`` and give its head, or raise ``NotCompilable``.

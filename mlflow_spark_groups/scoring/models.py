@@ -28,10 +28,7 @@ def _provide_code(pack: Pack) -> None:
         return bootstrap.unpack(pack.read_file(USER_CODE) or b""), _OVERHEAD
 
     # Another version's bytecode crashes the interpreter.
-    if pack.manifest.python not in (
-        None,
-        pickling.PYTHON,
-    ):
+    if pack.manifest.python not in (None, pickling.PYTHON):
         raise ScoringError(
             f"The pack holds code from a notebook or script for Python {pack.manifest.python}, and this is Python "
             f"{pickling.PYTHON}. Use that version, or put the code in a module and log again with code_paths."

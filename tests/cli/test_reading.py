@@ -159,6 +159,11 @@ def test_a_key_that_only_looks_like_a_known_one_is_refused(cell):
         typed("text_key", ["new", cell], known)
 
 
+def test_a_word_among_date_keys_is_not_the_null_key():
+    with pytest.raises(InputError, match="must hold values of type date32"):
+        typed("as_type", ["2024-01-31", "NA"], pa.date32())
+
+
 def test_007_is_not_the_integer_key_7():
     assert typed("as_type", ["7", "8.0", ""], pa.int64()) == [7, 8, None]
     with pytest.raises(InputError, match="'007' .* not a plain whole number"):

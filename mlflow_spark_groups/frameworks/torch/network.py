@@ -103,7 +103,7 @@ class Network:
         return device
 
     def _tensor(self, array: np.ndarray, keep_whole: bool) -> torch.Tensor:
-        # Ours to change.
+        # A copy, since the network may change its input.
         tensor = torch.from_numpy(np.array(array, np.int64 if array.dtype.kind in "iu" else None))
         return tensor.to(self._device, None if keep_whole and array.dtype.kind != "f" else self._float)
 
