@@ -12,14 +12,16 @@ from typing import Any
 from mlflow_spark_groups.errors import DamagedPackError
 from mlflow_spark_groups.pack.columns import Column
 
-FORMAT = 1
+FORMAT = 2  # that this release writes; it reads every earlier one
 MANIFEST = "manifest.json"
 GROUPS = "groups.parquet"
 FUNCTIONS = "functions.pkl"
 USER_CODE = "code.zip"
+DEFINITIONS = "definitions.pkl"
 SHARDS = "shards"
 CHUNK = 1 << 17  # bytes under one checksum
 DIGEST = 32  # hexadecimal digits of a checksum
+_FILE_NAME = re.compile(rf"{GROUPS}|{FUNCTIONS}|{USER_CODE}|{DEFINITIONS}|code/[0-9a-f]{{32}}\.zip")
 _SHARD_NAME = re.compile(rf"{SHARDS}/[0-9a-f]{{32}}\.parquet")
 
 
@@ -82,24 +84,25 @@ class Manifest:
     libraries: dict[str, str]  # distribution -> version, for those that the pickles need
     python: str | None  # the version whose bytecode the pickles hold, if they hold any
     facts: dict[str, str]  # how the pack was made, for people
+    format: int = FORMAT
 
     def file(self, name: str) -> File | None:
         return next((file for file in self.files if file.name == name), None)
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":")).encode()
+        return json.dumps(asdict(self), separators=(",", ":")).encode()
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> Manifest:
         try:
             fields = json.loads(data)
-            require_known_format(fields.pop("format"), where)
+            require_known_format(fields["format"], where)
             spec = fields["spec"]
             for part in ("keys", "features", "outputs", "order_by"):
                 spec[part] = [Column(**column) for column in spec[part]]
             files, shards = ([File(**file) for file in fields[part]] for part in ("files", "shards"))
             manifest = cls(**{**fields, "spec": Spec(**spec), "files": files, "shards": shards})
-            foreign = [file.name for file in files if file.name not in (GROUPS, FUNCTIONS, USER_CODE)]
+            foreign = [file.name for file in files if not _FILE_NAME.fullmatch(file.name)]
             foreign += [shard.name for shard in shards if not _SHARD_NAME.fullmatch(shard.name)]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedPackError(
@@ -113,8 +116,8 @@ class Manifest:
 
 
 def require_known_format(version: Any, where: str) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise DamagedPackError(
-            f"The pack at {where} has format version {version!r}, and this release reads version {FORMAT}. "
+            f"The pack at {where} has format version {version!r}, and this release reads up to {FORMAT}. "
             "Upgrade mlflow-spark-groups."
         )

@@ -125,8 +125,8 @@ def test_a_manifest_cannot_point_outside_its_pack(pack, name):
 
 
 def test_a_newer_format_says_to_upgrade(pack):
-    rewrite_manifest(pack, lambda manifest: manifest.update(format=2))
-    with pytest.raises(sg.GroupsError, match="format version 2.*Upgrade"):
+    rewrite_manifest(pack, lambda manifest: manifest.update(format=3))
+    with pytest.raises(sg.GroupsError, match="format version 3.*Upgrade"):
         sg.load_model(pack)
 
 
