@@ -12,9 +12,9 @@ from mlflow_spark_groups.compiled.jit import helper, kernel, window
 from mlflow_spark_groups.compiled.program import Link
 from mlflow_spark_groups.compiled.steps import run_steps
 from mlflow_spark_groups.compiled.tiles import Array, span_of
+from mlflow_spark_groups.compiled.tolerance import DOUBLE_TOLERANCE
 
 TILE, TABLE = 2048, 1 << 16  # at most this many rows and cells, so that a tile stays in the processor's cache
-TOLERANCE = 1e-9
 
 
 @helper()
@@ -50,7 +50,7 @@ def _answer(
             total += out[k]
         for k in range(count if link == Link.NORMALISED_EXP else 0):
             out[k] /= total
-        return DOUBTFUL if error > TOLERANCE else 0
+        return DOUBTFUL if error > DOUBLE_TOLERANCE else 0
     if not proba:
         if count == 1 and link != Link.SHARES:
             best, runner_up = int(scores[0] > cutoff), cutoff
@@ -155,7 +155,7 @@ def score(
                         scale = scale if status[row] else max(scale, abs(sums[row]))
             for row in range(rows):
                 target, error = targets[row], sizes[row] * head[at.SLACK]
-                outcome = DOUBTFUL if error > TOLERANCE * scale else 0
+                outcome = DOUBTFUL if error > DOUBLE_TOLERANCE * scale else 0
                 if link != Link.IDENTITY:
                     for k in range(n_scores):
                         own[k] = scores[k * span + row]

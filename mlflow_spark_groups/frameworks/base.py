@@ -52,6 +52,10 @@ class Framework:
         names = getattr(model, "feature_names_in_", None)
         return None if names is None else [str(name) for name in names]
 
+    def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
+        """For each feature that the model reads as the codes of a pandas category, the values in order."""
+        return {}
+
     def check_fitted(self, model: Any) -> None:
         if hasattr(model, "__sklearn_tags__") and hasattr(model, "fit"):
             from sklearn.utils.validation import check_is_fitted

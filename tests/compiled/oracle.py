@@ -13,6 +13,7 @@ from mlflow_spark_groups.compiled.inputs import REFUSED, read_columns
 from mlflow_spark_groups.compiled.layout import flatten, unflatten
 from mlflow_spark_groups.compiled.program import NotCompilable, Trees
 from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.frameworks.verification import disagreement
 
 MARKS = [pytest.mark.core, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")]
 NUMBERS = ["a", "b", "c", "d"]
@@ -127,6 +128,7 @@ class Compiled:
         self.own = own or (lambda rows, method: getattr(model, method)(rows))
         entry = entries.encode(model, list(frame), set())
         assert entry.not_compiled is None
+        assert disagreement(model, entry, list(frame), frame) is None
         table = entries.to_table([entry])
         program = unflatten(entry.flat, entry.classes)
         assert_same(flatten(program), entry.flat)

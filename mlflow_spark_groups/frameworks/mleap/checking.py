@@ -10,6 +10,7 @@ import pandas as pd
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.program import NotCompilable, Trees
+from mlflow_spark_groups.compiled.tolerance import close
 from mlflow_spark_groups.errors import InputError, ScoringError
 from mlflow_spark_groups.frameworks.entries import compile_model
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
@@ -17,7 +18,6 @@ from mlflow_spark_groups.frameworks.mleap.reader import read_zip
 from mlflow_spark_groups.frameworks.mleap.writer import write
 from mlflow_spark_groups.pack.columns import locate
 
-DOUBLE_TOLERANCE, SINGLE_TOLERANCE = 1e-9, 1e-5  # of the largest prediction
 TIE = 1e-12
 
 
@@ -83,18 +83,16 @@ def check_python_model(
 
 
 def compare(found: Answers, expected: Answers, classify: bool, is_single: bool = False) -> None:
-    tolerance = SINGLE_TOLERANCE if is_single else DOUBLE_TOLERANCE
     if not classify:
-        scale = np.abs(expected.predicted[np.isfinite(expected.predicted)]).max(initial=0)
-        agrees = np.isclose(found.predicted, expected.predicted, 0, tolerance * scale, equal_nan=True)
+        agrees = close(found.predicted, expected.predicted, single=is_single)
     else:
         agrees = found.predicted.astype(object) == expected.predicted.astype(object)
     if found.probabilities is not None and expected.probabilities is not None:
         # Which of two tied classes wins hangs on the last rounding, even between Spark's own methods.
         best = expected.probabilities.max(axis=1, keepdims=True)
         agrees |= (expected.probabilities >= best - TIE).sum(axis=1) > 1
-        alike = np.isclose(found.probabilities, expected.probabilities, 0, tolerance, equal_nan=True)
-        _require(alike.all(axis=1), found.probabilities, expected.probabilities)
+        alike = close(found.probabilities, expected.probabilities, single=is_single, scale=1)
+        _require(np.asarray(alike.all(axis=1)), found.probabilities, expected.probabilities)
     _require(agrees, found.predicted, expected.predicted)
 
 

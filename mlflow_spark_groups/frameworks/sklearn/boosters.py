@@ -22,10 +22,6 @@ _LARGEST_CODE = 4096
 class Boosting(Framework):
     """A library with a ``Booster``, scikit-learn estimators around it, and pandas categories as codes."""
 
-    def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
-        """The values of each feature that was a pandas category in training, in the order of their codes."""
-        raise NotImplementedError
-
     def echoes(self, trees: Trees) -> Iterable[tuple[bytes, bytes]]:
         """Labels in the library's saved model, in their order, each with a guess at the bytes after it.
 
