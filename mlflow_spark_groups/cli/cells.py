@@ -64,6 +64,12 @@ class Cells:
             self._refuse(name, wrong, "is not a number. Correct or empty the cell, or do not use the column")
         return pc.cast(plain, pa.float64())
 
+    def integer(self, name: str) -> Column:
+        """Numbers, as integers if all are written so: a float would merge large ones."""
+        text = self._values(name)
+        exact = _all(text, _INTEGER) and _all(text, r"^-?\d{1,18}$")
+        return pc.cast(text, pa.int64()) if exact else self.number(name)
+
     def measure(self, name: str) -> Column:
         """Numbers if most cells are, so that a stray word is an error and not a column of text."""
         text = self._values(name)
@@ -74,7 +80,7 @@ class Cells:
         """Class labels: whole numbers stay whole."""
         values = self.measure(name)
         whole = pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py()
-        return pc.cast(values, pa.int64()) if whole else values
+        return pc.cast(self.integer(name), pa.int64()) if whole else values
 
     def order(self, name: str) -> Column:
         """Values that sort as their writer meant them to."""
@@ -200,7 +206,9 @@ def typed_for(pack: Pack, sheet: Sheet, decimal: str | None, target: str | None 
     for column in columns:
         if column.type == "array" and column.name in sheet.untyped:
             raise InputError(f"The feature {column.name!r} is an array, which CSV cannot hold. Use Parquet.")
-        if column.name in numbers + unknown:
+        if column.type.startswith(("int", "uint")):
+            readers[column.name] = cells.integer
+        elif column.name in numbers + unknown:
             readers[column.name] = cells.number if column.name in numbers else cells.measure
         elif column.type != "array":
             readers[column.name] = partial(cells.as_type, kind=column.arrow)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -102,14 +103,35 @@ def _read_parquet(uri: str, path: Path) -> Sheet:
         found = ds.dataset(path, partitioning="hive" if path.is_dir() else None)
         if not found.files:
             raise InputError(f"{uri} holds no Parquet file. Name a file, or a folder that has some.")
-        # Left to itself, Arrow reads the folder "store=007" as the number 7.
-        untyped = [name for name in found.schema.names if name not in pq.read_schema(found.files[0]).names]
-        if untyped:
-            as_text = ds.partitioning(pa.schema(dict.fromkeys(untyped, pa.string())), flavor="hive")
-            found = ds.dataset(path, partitioning=as_text)
-        return Sheet(uri, found.to_table().replace_schema_metadata(), set(untyped))
+        # Left to itself, Arrow takes the first file's schema, and reads the folder "store=007" as the number 7.
+        schemas = [fragment.physical_schema for fragment in found.get_fragments()]
+        in_folders = pa.schema(
+            {name: pa.string() for name in found.schema.names if name not in schemas[0].names}
+        )
+        _require_columns(uri, schemas[0].names, [])
+        schema = _union(uri, [*schemas, in_folders])
+        found = ds.dataset(path, schema, partitioning=ds.partitioning(in_folders, flavor="hive"))
+        return Sheet(uri, found.to_table(), set(in_folders.names))
     except pa.ArrowException as error:
-        raise InputError(f"{uri} cannot be read as Parquet: {error}") from error
+        raise InputError(
+            f"{uri} cannot be read as Parquet: {error}. Its files must be whole, and agree on each column's type."
+        ) from error
+
+
+def _union(uri: str, schemas: list[pa.Schema]) -> pa.Schema:
+    """Every column of any schema, in a type that holds all its values."""
+    types: dict[str, set[pa.DataType]] = {}
+    for column in chain.from_iterable(schemas):
+        types.setdefault(column.name, set()).add(column.type)
+    for name, kinds in types.items():
+        if not all(map(pa.types.is_dictionary, kinds)):  # Arrow does not merge categories with plain values
+            types[name] = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds}
+        if any(map(pa.types.is_decimal, kinds)) and any(map(pa.types.is_floating, kinds)):
+            raise InputError(
+                f"{name!r} is a decimal in some files of {uri} and a float in others. Use one type."
+            )
+    columns = [pa.schema({name: kind}) for name, kinds in types.items() for kind in sorted(kinds, key=str)]
+    return pa.unify_schemas(columns, promote_options="permissive")
 
 
 def _read_csv(uri: str, path: Path, needed: Sequence[str], delimiter: str | None) -> Sheet:

@@ -1,11 +1,14 @@
 """Start Spark for a command."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
+from urllib.parse import unquote
 
 from mlflow_spark_groups.errors import InputError, import_extra
 
@@ -27,9 +30,34 @@ def spark_session() -> Iterator[Any]:
         yield spark
 
 
-def read_parquet(spark: Any, uri: str) -> Any:
+def read_parquet(spark: Any, uri: str, order_by: list[str]) -> Any:
+    """Every column of every file. Values in folder names are text, except those that order the rows."""
+    import pyarrow as pa
+    from pyspark.sql import functions as F
+
+    from mlflow_spark_groups.cli.cells import Cells
+    from mlflow_spark_groups.cli.files import Sheet
+    from mlflow_spark_groups.pack.columns import quoted
+    from mlflow_spark_groups.storage.redaction import redact
+
     spark.conf.set(_GUESS_FOLDER_TYPES, "false")  # or the folder "store=007" is read as the number 7
-    return spark.read.parquet(uri if "://" in uri else f"file://{os.path.abspath(uri)}")
+    try:  # without mergeSchema, Spark takes the columns of one file and drops the others
+        rows = spark.read.parquet(uri if "://" in uri else f"file://{os.path.abspath(uri)}", mergeSchema=True)
+    except Exception as error:  # classic Spark and Spark Connect raise unrelated classes
+        if "CANNOT_MERGE_SCHEMAS" not in str(error):
+            raise
+        schemas = " and ".join(re.findall('"(STRUCT<.*>)"', str(error))[:2])
+        raise InputError(
+            f"The files of {redact(uri)} differ in a column's type: {schemas}. "
+            "Give it one type, or leave out --spark to have it widened."
+        ) from error
+    for name, kind in rows.dtypes:  # as text, week=10 would sort before week=9
+        if name in order_by and kind == "string" and f"/{name}=" in unquote(rows.inputFiles()[0]):
+            texts = [text for (text,) in rows.select(quoted(name)).distinct().collect() if text is not None]
+            sheet = Sheet(redact(uri), pa.table({name: pa.array(texts, pa.string())}))
+            pairs = zip(texts, Cells(sheet, [], None).order(name).to_pylist(), strict=True)
+            rows = rows.withColumn(name, F.create_map(*map(F.lit, chain(*pairs)))[F.col(quoted(name))])
+    return rows
 
 
 def to_spark(spark: Any, table: Any) -> Any:

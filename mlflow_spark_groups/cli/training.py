@@ -79,7 +79,8 @@ def train(
     table = None if spark_reads else _read(data, first, delimiter, decimal, options)
     with spark_session() if spark else nullcontext() as session, logging_run(experiment):
         if table is None:
-            rows = read_parquet(session, data)
+            order_by = [name for name in options["order_by"] or [] if name not in options["group_by"]]
+            rows = read_parquet(session, data, order_by)
         else:
             rows = to_spark(session, table) if spark else files.to_pandas(table)
         info = training.train(rows, candidates if len(candidates) > 1 else first, **options)
@@ -90,7 +91,7 @@ def _read(
     data: str, estimator: Any, delimiter: str | None, decimal: str | None, options: dict[str, Any]
 ) -> pa.Table:
     """The columns that training uses, each typed as its role demands."""
-    from mlflow_spark_groups.api.model import load_model
+    from mlflow_spark_groups.api.model import pack_of
     from mlflow_spark_groups.cli.cells import Cells
     from mlflow_spark_groups.cli.files import read_sheet
 
@@ -112,10 +113,10 @@ def _read(
         | dict.fromkeys(keys, cells.key)
     )
     if options["base"]:
-        base = load_model(options["base"])
-        for name, kind in zip(base.group_by, base.key_types, strict=True):
-            if name in keys:
-                readers[name] = partial(cells.as_type, kind=kind)
+        base = pack_of(options["base"]).spec
+        text = [column for column in base.features if column.type == "string" and column.name in features]
+        for column in [key for key in base.keys if key.name in keys] + text:
+            readers[column.name] = partial(cells.as_type, kind=column.arrow)
     return cells.typed(readers).select([name for name in sheet.table.column_names if name in readers])
 
 

@@ -105,7 +105,15 @@ def test_a_pipeline_from_a_local_module_takes_text(cli, sales, monkeypatch):
     sales.to_csv("sales.csv", index=False)
     uri = train(cli, estimator="shop_models.by_code")["model_uri"]
     scored = table(cli("predict", uri, "sales.csv"))
-    np.testing.assert_allclose(scored["prediction"], expected(sales, sys.modules.pop("shop_models").by_code))
+    answers = expected(sales, sys.modules["shop_models"].by_code)
+    np.testing.assert_allclose(scored["prediction"], answers)
+
+    # Without a "01" beside it, "1" looks like a number; the pack says that it is text.
+    sales[1::2].to_csv("ones.csv", index=False)
+    np.testing.assert_allclose(table(cli("predict", uri, "ones.csv"))["prediction"], answers[1::2])
+    again = train(cli, "--base", uri, "--allow-fewer-rows", data="ones.csv", estimator="shop_models.by_code")
+    assert sg.load_model(again["model_uri"])["7"][0].categories_[0].tolist() == ["1"]
+    del sys.modules["shop_models"]
 
 
 def test_inspect_tells_what_failed_and_what_did_not_compile(cli, sales):
@@ -179,6 +187,24 @@ def test_train_on_spark(cli, sales, spark, data):
     sales.to_parquet("sales.parquet", index=False)
     model = sg.load_model(train(cli, "--spark", data=data)["model_uri"])
     np.testing.assert_allclose(model.predict(sales), expected(sales))
+
+
+def test_spark_reads_every_column_of_a_folder_or_refuses(cli, sales, spark):
+    Path("parts").mkdir()
+    sales[:18].to_parquet("parts/0.parquet", index=False)
+    sales[18:].assign(promo=1.0).to_parquet("parts/1.parquet", index=False)
+    assert train(cli, "--spark", data="parts", estimator="DummyRegressor")["features"] == ["price", "promo"]
+    sales[:18].astype({"price": "float32"}).to_parquet("parts/0.parquet", index=False)
+    message = cli("train", "parts", *ROLES, "--spark", exit_code=1)
+    assert "price: FLOAT" in message and "price: DOUBLE" in message and "leave out --spark" in message
+
+
+def test_spark_orders_the_weeks_in_folder_names_as_numbers(cli, sales, spark):
+    sales["week"] = np.repeat(np.arange(1, 13), 3)
+    sales.to_parquet("weeks", partition_cols=["week"], index=False)
+    options = ("--spark", "--order-by", "week", "--test-size", 0.25)
+    model = sg.load_model(train(cli, *options, data="weeks")["model_uri"])
+    np.testing.assert_allclose(model.predict(sales[:27]), expected(sales[:27]))
 
 
 def test_mleap_uploads_only_past_the_gate(cli, sales, spark):

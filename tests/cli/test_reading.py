@@ -4,9 +4,11 @@ import csv
 import gzip
 import io
 from datetime import UTC, date, datetime
+from decimal import Decimal
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -106,6 +108,8 @@ def typed(reader, texts, *arguments):
         ("key", ["01/02/2024"], ["01/02/2024"]),
         ("key", ["1.2.2024", "01.02.2024"], ["1.2.2024", "01.02.2024"]),
         ("label", ["1", "0", "NA"], [1, 0, None]),
+        ("label", [str(2**53 + 1), "0"], [2**53 + 1, 0]),
+        ("integer", [str(2**53 + 1), "NA"], [2**53 + 1, None]),
         ("label", ["yes", "no"], ["yes", "no"]),
         ("measure", ["01234", "10001"], ["01234", "10001"]),
         ("number", ["TRUE", "false"], [True, False]),
@@ -182,3 +186,34 @@ def test_keys_in_the_names_of_parquet_folders_keep_their_spelling(tmp_path):
     pd.DataFrame({"store": ["007", "7"], "price": [1, 2]}).to_parquet(tmp_path, partition_cols=["store"])
     cells = Cells(read_sheet(str(tmp_path), ["store"]), [], None)
     assert cells.typed({"store": cells.key}).to_pydict() == {"price": [1, 2], "store": ["007", "7"]}
+
+
+def read_parts(folder, *parts):
+    for number, part in enumerate(parts):
+        pq.write_table(pa.table(part), folder / f"{number}.parquet")
+    return read_sheet(str(folder), ["x"]).table
+
+
+def test_a_parquet_folder_has_every_column_in_its_widest_type(tmp_path):
+    first = {"x": pa.array([1], pa.float32()), "n": pa.array([1], pa.int8()), "kind": pd.Categorical(["a"])}
+    second = {"promo": [True], "x": [123456789.0], "n": [2**53 + 1], "kind": ["b"]}
+    assert read_parts(tmp_path, first, second).to_pydict() == {
+        "x": [1, 123456789],
+        "n": [1, 2**53 + 1],
+        "kind": ["a", "b"],
+        "promo": [None, True],
+    }
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (7, "007", "x has incompatible types"),
+        (0.5, 2**53 + 1, "9007199254740993"),
+        (0.5, Decimal("0.1"), "'x' is a decimal in some files"),
+        (datetime(2024, 1, 1), datetime(2024, 1, 1, tzinfo=UTC), "timezone"),
+    ],
+)
+def test_parquet_files_whose_values_fit_no_one_type_are_refused(tmp_path, first, second, message):
+    with pytest.raises(InputError, match=message):
+        read_parts(tmp_path, {"x": [first]}, {"x": [second]})
