@@ -10,10 +10,10 @@ if ! "${JAVA_HOME:+$JAVA_HOME/bin/}java" -version >/dev/null 2>&1; then
 fi
 
 use_environment() {
-  local folder=$1 python=${PYTHON:-python3} wanted
+  local folder=$1 python=${PYTHON:-python3} minor=${LEAST_MINOR:-11} wanted
   shift
-  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "This needs Python 3.11 or newer, and $python is not. Point PYTHON at one." >&2
+  if ! "$python" -c "import sys; sys.exit(sys.version_info < (3, $minor))"; then
+    echo "This needs Python 3.$minor or newer, and $python is not. Point PYTHON at one." >&2
     exit 1
   fi
   [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
