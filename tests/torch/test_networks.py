@@ -214,3 +214,35 @@ def test_auto_takes_the_gpu_that_spark_assigned(monkeypatch, addresses, visible,
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert network.choose_device("auto") == torch.device(device)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: y[:, :1].squeeze(),
+        lambda y: y.squeeze(),
+        lambda y: y[:, None].squeeze(0),
+        lambda y: y.squeeze().softmax(dim=1),
+        lambda y: y.reshape(-1, 2, 2).squeeze().mean(dim=1),
+        lambda y: {"score": y[:, :1].squeeze(), "embedding": y.squeeze()},
+    ],
+    ids=["scalar", "vector", "first_axis", "raises_inside", "other_axis_inside", "dict"],
+)
+@pytest.mark.parametrize("batch_size", [1, 29])
+def test_a_network_that_squeezes_takes_a_batch_of_one_row(tmp_path, finish, batch_size):
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return finish(super().forward(x))
+
+    module = Squeezing(6, 4)
+    model = one(module, tmp_path / "pack", batch_size=batch_size, input_example=ROWS[:1])
+    expected = local(module, X)
+    for count in (30, 1):
+        scored = model.transform(ROWS[:count])
+        if isinstance(expected, dict):
+            for name, part in expected.items():
+                close([row[name] for row in scored.prediction], part[:count])
+        else:
+            close(
+                scored.prediction, expected[:count].reshape(count, *expected.shape[-1:][: expected.ndim - 1])
+            )

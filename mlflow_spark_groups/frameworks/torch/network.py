@@ -35,6 +35,21 @@ def choose_device(setting: str) -> torch.device:
     return torch.device("cuda", visible.index(address) if address in visible else int(address))
 
 
+def _first_rows(result: Any, rows: int) -> Any:
+    if isinstance(result, dict):
+        return {name: _first_rows(part, rows) for name, part in result.items()}
+    if len(result := np.atleast_1d(result)) != rows:
+        raise ValueError(
+            f"it gave an array of shape {result.shape} for {rows} rows; give one prediction a row"
+        )
+    return result[:1]
+
+
+def _joined(batches: list[np.ndarray]) -> np.ndarray:
+    """Each row is flattened, as batches of one row may lack axes that the others have."""
+    return np.concatenate([batch.reshape(len(batch), -1) for batch in batches])
+
+
 class Network:
     def __init__(self, module: nn.Module, settings: Mapping[str, Any]) -> None:
         # deepcopy refuses tensors that were computed, such as those that weight_norm leaves on a layer.
@@ -87,8 +102,8 @@ class Network:
                 for at in starts
             ]
         if isinstance(results[0], dict):
-            return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
-        return np.concatenate(results)
+            return {name: _joined([result[name] for result in results]) for name in results[0]}
+        return _joined(results)
 
     def _settle(self) -> torch.device:
         """Follow the task at hand: a reused worker may be given other cores or another GPU."""
@@ -108,6 +123,18 @@ class Network:
         return tensor.to(self._device, None if keep_whole and array.dtype.kind != "f" else self._float)
 
     def _batch(self, arrays: dict[str, np.ndarray], method: str) -> Any:
+        if len(next(iter(arrays.values()))) > 1:
+            return self._call(arrays, method)
+        # squeeze() removes the rows' axis from a batch of one, at the network's end or inside it.
+        # Such a network gets the row twice.
+        with suppress(IndexError, RuntimeError, ValueError):
+            result = self._call(arrays, method)
+            parts = result.values() if isinstance(result, dict) else [result]
+            if all(part.shape[:1] in ((), (1,)) for part in parts):
+                return _first_rows(result, 1)
+        return _first_rows(self._call({name: a.repeat(2, axis=0) for name, a in arrays.items()}, method), 2)
+
+    def _call(self, arrays: dict[str, np.ndarray], method: str) -> Any:
         call = self._module if method == "forward" else getattr(self._module, method)
         if preprocess := self._settings.get("preprocess"):
             given = preprocess(
