@@ -103,6 +103,45 @@ def test_the_loaded_bundle_predicts_what_the_model_does(exported):
             bundle.predict_proba(frame)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_the_loaded_bundle_refuses_the_numbers_that_the_model_does(exported, value):
+    model, path, frame = exported
+    bundle = sg.load_mleap(path)
+    for name in frame.select_dtypes("number"):
+        row = frame.head(1).assign(**{name: value})
+        try:
+            expected = model.predict(row)
+        except ValueError:
+            with pytest.raises(sg.GroupsError, match="missing or infinite"):
+                bundle.predict(row)
+        else:
+            assert_same(bundle.predict(row), expected)
+
+
+def test_refusals_follow_encoders_and_survive_packing_and_exporting_again(tmp_path):
+    encoder = preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
+    frame = rows()[ALL]
+    model = encoded(encoder, linear_model.LogisticRegression()).fit(frame, rows().high)
+    sg.export_mleap(model, tmp_path / "a.zip", data=frame)
+    sg.save_model(sg.load_mleap(tmp_path / "a.zip"), tmp_path / "pack")
+    sg.export_mleap(pack := sg.load_model(tmp_path / "pack"), tmp_path / "b.zip", data=frame)
+    for row in (frame.head(1).assign(town="unseen"), frame.head(1).assign(a=np.nan)):
+        with pytest.raises(ValueError, match="NaN"):
+            model.predict(row)
+        for loaded in (pack, sg.load_mleap(tmp_path / "b.zip")):
+            with pytest.raises(sg.GroupsError, match="missing"):
+                loaded.predict(row)
+
+
+def test_a_booster_fitted_on_an_array_takes_infinities(tmp_path):
+    frame = rows()[NUMBERS]
+    model = LGBMRegressor(n_estimators=5, verbose=-1, n_jobs=1).fit(frame.to_numpy(), rows().y)
+    model = make_pipeline(make_column_transformer(("passthrough", NUMBERS)).fit(frame), model)
+    sg.export_mleap(model, tmp_path / "a.zip", data=frame)
+    frame = frame.assign(a=np.inf, b=1e9)
+    assert_same(sg.load_mleap(tmp_path / "a.zip").predict(frame), model.predict(frame))
+
+
 def test_the_jvm_runtime_predicts_what_the_model_does(runtime, exported):
     model, path, frame = exported
     expected = model.predict(frame)

@@ -81,8 +81,8 @@ class Bundle:
             first = rows.iloc[refused[:1]][list(self.columns)].to_dict("records")[0]
             raise ScoringError(
                 f"The model does not take {len(refused):,} of {len(rows):,} rows, such as {first!r:.400}. "
-                "Look for an unseen category, a missing value or a column of another type. Leave such rows "
-                "out, or fit the model with handleInvalid='keep'."
+                "Look for an unseen category, a missing or infinite value, or a column of another type. Leave "
+                "such rows out, or fit a model that takes them, as with an imputer or handleInvalid='keep'."
             )
         return out
 

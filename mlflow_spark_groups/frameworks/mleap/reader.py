@@ -14,6 +14,7 @@ from mlflow_spark_groups.frameworks.mleap import stages
 from mlflow_spark_groups.frameworks.mleap.archive import Archive, Attributes
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.mleap.ops import OPS, Source
+from mlflow_spark_groups.frameworks.mleap.refusals import with_refusals
 
 DEEPEST = 32  # pipelines within pipelines
 
@@ -39,7 +40,10 @@ def _read(archive: Archive) -> Bundle:
     if info["format"] != "json":
         raise NotCompilable(f"it is in the {info['format']} format, and only JSON bundles can be read")
     bundle = stages.link(list(_stages(archive, "root", 0)))
-    if classes := Attributes({"attributes": info.get("meta")}).text("classes"):
+    meta = Attributes({"attributes": info.get("meta")})
+    if refusals := meta.text("refusals"):
+        bundle = with_refusals(bundle, json.loads(refusals))
+    if classes := meta.text("classes"):
         head = stages.relabel(bundle.program.head, json.loads(classes))
         return Bundle(replace(bundle.program, head=head), bundle.columns)
     return bundle

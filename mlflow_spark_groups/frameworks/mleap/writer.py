@@ -16,6 +16,7 @@ from mlflow_spark_groups.compiled.program import Head, Link, NotCompilable, Tree
 from mlflow_spark_groups.frameworks.mleap.archive import attribute, check_size, zipped
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.mleap.columns import ColumnWriter, Nodes
+from mlflow_spark_groups.frameworks.mleap.refusals import refusals_of
 from mlflow_spark_groups.frameworks.mleap.splits import portable
 from mlflow_spark_groups.frameworks.mleap.stages import indexes
 
@@ -63,9 +64,10 @@ def write(bundle: Bundle) -> bytes:
         "format": "json",
         "version": FORMAT_VERSION,
         "timestamp": datetime.now(UTC).replace(tzinfo=None).isoformat(),
+        "meta": {"refusals": attribute(json.dumps(refusals_of(program, bundle.columns)))},
     }
     if head.classes:  # MLeap predicts an index, and names it only as text
-        info["meta"] = {"classes": attribute(json.dumps(head.classes))}
+        info["meta"]["classes"] = attribute(json.dumps(head.classes))
     files = {"bundle.json": json.dumps(info), **nodes.files}
     check_size(sum(map(len, files.values())), len(files))
     return zipped(files)
