@@ -13,6 +13,7 @@ from pyspark.ml.feature import Imputer, PolynomialExpansion, StringIndexer, Vect
 from pyspark.ml.regression import LinearRegression
 
 import mlflow_spark_groups as sg
+from mlflow_spark_groups.frameworks.sparkml import FRAMEWORK
 from tests.mleap import cases
 from tests.mleap.cases import NUMBERS, assert_same, rows, to_spark
 
@@ -62,7 +63,9 @@ def test_the_jvm_runtime_predicts_what_spark_does(runtime, exported):
 
 def test_a_pack_predicts_what_spark_does(exported, tmp_path):
     model, _, frame = exported
-    sg.save_model({7: model}, tmp_path / "pack", group_by="store", features=["size", "town", "c", "b", "a"])
+    features = ["size", "town", "c", "b", "a"]
+    example = rows().head(3)[features].assign(store=7)
+    sg.save_model({7: model}, tmp_path / "pack", group_by="store", features=features, input_example=example)
     pack = sg.load_model(tmp_path / "pack")
     cases.assert_scores_like_spark(pack, frame.assign(store=7))
     cases.assert_scores_like_spark(pack[7], frame)
@@ -103,13 +106,46 @@ def test_an_assembled_vector_takes_its_length_from_data_or_a_hint(vectors, tmp_p
     assert_same(sg.load_model(tmp_path / "pack").predict(frame), expected)
 
 
-def test_an_integer_column_is_imputed_with_an_integer(spark, tmp_path):
+def imputing(spark, kind, handle_invalid="error", **options):
     df = spark.createDataFrame([(1, 1.0), (2, 2.0), (None, 5.0), (8, 7.0)], "n int, y double")
-    stages = [Imputer(inputCol="n", outputCol="m"), assembler(["m"]), LinearRegression(labelCol="y")]
+    df = df.withColumn("n", df.n.cast(kind))
+    stages = [
+        Imputer(inputCol="n", outputCol="m", **options),
+        assembler(["m"], handleInvalid=handle_invalid),
+        LinearRegression(labelCol="y"),
+    ]
     model = Pipeline(stages=stages).fit(df)
+    return model, df, [row.prediction for row in model.transform(df).collect()]
+
+
+IMPUTED = pd.DataFrame({"n": [1, 2, np.nan, 8]})
+
+
+@pytest.mark.parametrize("kind", ["int", "float", "double", "decimal(5,1)"])
+def test_a_column_is_imputed_with_a_value_of_its_type(spark, tmp_path, kind):
+    model, df, expected = imputing(spark, kind)
     sg.export_mleap(model, tmp_path / "a.zip", data=df)
-    expected = [row.prediction for row in model.transform(df).collect()]
-    assert_same(sg.load_mleap(tmp_path / "a.zip").predict(df.toPandas()), expected)
+    assert_same(sg.load_mleap(tmp_path / "a.zip").predict(IMPUTED), expected)
+    sg.save_model(FRAMEWORK.for_example(model, df.dropna().toPandas()), tmp_path / "pack")
+    assert_same(sg.load_model(tmp_path / "pack").predict(IMPUTED), expected)
+
+
+def test_an_imputer_needs_an_example_only_where_the_type_matters(spark):
+    model, df, _ = imputing(spark, "int")
+    for example in (None, df.toPandas()):  # the null makes floats of the integers
+        with pytest.raises(sg.GroupsError, match="'n' with 3.66.*or with 3 if.*Pass input_example"):
+            FRAMEWORK.for_example(model, example)
+    model, _, expected = imputing(spark, "int", strategy="median")
+    assert_same(FRAMEWORK.for_example(model, None).predict(IMPUTED), expected)
+
+
+def test_a_missing_value_is_refused_where_spark_tells_nan_from_null(spark):
+    model, df, expected = imputing(spark, "double", "keep", missingValue=2.0)
+    assert np.isnan(model.transform(spark.createDataFrame([(np.nan,)], "n double")).first().prediction)
+    bundle = FRAMEWORK.for_example(model, df.dropna().toPandas())
+    assert_same(bundle.predict(IMPUTED.fillna(2.0)), expected)
+    with pytest.raises(sg.GroupsError, match="1 of 4 rows"):
+        bundle.predict(IMPUTED)
 
 
 def test_indexed_labels_are_measured_and_skipped_rows_are_counted(spark, tmp_path):

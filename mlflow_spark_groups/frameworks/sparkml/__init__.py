@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import pandas as pd
+
 from mlflow_spark_groups.compiled.program import NotCompilable
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.mleap import MLeap, stages
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
-from mlflow_spark_groups.frameworks.sparkml.pipelines import stages_of
+from mlflow_spark_groups.frameworks.sparkml.pipelines import Schema, stages_of
 
 _Result = TypeVar("_Result")
 
@@ -23,10 +25,16 @@ class SparkML(MLeap):
     def columns(self, model: Any) -> dict[str, int]:
         return model.columns if isinstance(model, Bundle) else _convert(model, stages.plan)[1]
 
+    def for_example(self, model: Any, example: pd.DataFrame | None) -> Bundle:
+        """The model to pack. Fitted stages do not record their columns' types, so the example gives them."""
+        return _convert(model, stages.link, Schema.of_example(model, example))
 
-def _convert(model: Any, use: Callable[[list[stages.Stage]], _Result]) -> _Result:
+
+def _convert(
+    model: Any, use: Callable[[list[stages.Stage]], _Result], schema: Schema | None = None
+) -> _Result:
     try:
-        return use(stages_of(model))
+        return use(stages_of(model, schema))
     except NotCompilable as error:
         raise InputError(
             f"A pack scores Spark ML models without a JVM, and cannot hold this one: {error}. "

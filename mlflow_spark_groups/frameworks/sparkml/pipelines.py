@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, NotCompilable, Op, Require
+from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.mleap import forests, stages
 from mlflow_spark_groups.frameworks.mleap.stages import Stage
 from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.pack.columns import quoted
 
 INTEGERS = ("tinyint", "smallint", "int", "bigint")
+UNKNOWN = "unknown"  # as a column's type
 
 
 @dataclass
 class Schema:
     """What fitted stages do not record about their input columns."""
 
-    types: Mapping[str, str] = field(default_factory=dict)  # as in DataFrame.dtypes
+    types: dict[str, str] = field(default_factory=dict)  # as in DataFrame.dtypes
     widths: dict[str, int] = field(default_factory=dict)  # of vector columns
+    takes_nan: set[str] = field(default_factory=set)  # columns that a stage reads with handleInvalid="keep"
 
     @classmethod
     def of(cls, df: Any) -> Schema:
@@ -34,6 +39,24 @@ class Schema:
                 if found := df.select(column).where(column.isNotNull()).take(1):
                     widths[name] = len(found[0][0])
         return cls(types, widths)
+
+    @classmethod
+    def of_example(cls, model: Any, example: pd.DataFrame | None) -> Schema:
+        given = {} if example is None else {str(name).lower(): values for name, values in example.items()}
+        return cls({name: _spark_type(given.get(name.lower())) for name in outside_columns(members(model))})
+
+
+def _spark_type(values: pd.Series | None) -> str:
+    if values is None:
+        return UNKNOWN
+    if (kind := pd.api.types.infer_dtype(values)) == "integer":
+        return "bigint"
+    if kind == "decimal":
+        return f"decimal(38,{max(-value.as_tuple().exponent for value in values.dropna())})"
+    # pandas turns integers into floats to hold a null.
+    if kind != "floating" or (values.dtype == np.float64 and values.hasnans and not (values % 1).any()):
+        return UNKNOWN
+    return "float" if values.dtype.itemsize == 4 else "double"
 
 
 def members(model: Any) -> list[Any]:
@@ -69,7 +92,9 @@ def outside_columns(parts: list[Any]) -> list[str]:
 
 def stages_of(model: Any, schema: Schema | None = None) -> list[Stage]:
     schema, found = schema or Schema(), list[Stage]()
-    schema = Schema(schema.types, dict(schema.widths))
+    keeping = [part for part in members(model) if part.hasParam("handleInvalid") and _keeps(part)]
+    takes_nan = {name for part in keeping for name in outside_columns([part])}
+    schema = Schema(dict(schema.types), dict(schema.widths), takes_nan)
     for member in members(model):
         kind = type(member)
         if hasattr(member, "fit"):
@@ -166,14 +191,33 @@ def _min_max_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
 def _imputer(imputer: Any, schema: Schema) -> Iterator[Stage]:
     surrogates = cache(lambda: imputer.surrogateDF.first())  # a Spark job
 
-    def apply(builder: Builder, source: Columns, name: str) -> Columns:
-        value, kind = surrogates()[name], schema.types.get(name)
-        # Spark casts the surrogate to the column's type.
-        value = np.trunc(value) if kind in INTEGERS else np.float32(value) if kind == "float" else value
-        return stages.impute(builder, source, imputer.getMissingValue(), float(value))
+    marker = imputer.getMissingValue()
 
-    for place, (name, _) in enumerate(column_pairs(imputer)):
-        yield _step(imputer, 0, partial(apply, name=name), place)
+    def apply(builder: Builder, source: Columns, name: str, output: str) -> Columns:
+        kind = schema.types.get(name, "double")
+        if not np.isnan(marker) and output in schema.takes_nan and kind in ("float", "double", UNKNOWN):
+            # Spark would fill a null and hand a NaN on to the model, and here the two are one value.
+            builder.require(source, Require.NOT_NAN)
+        return stages.impute(builder, source, marker, _cast(surrogates()[name], kind, name))
+
+    for place, (name, output) in enumerate(column_pairs(imputer)):
+        schema.types[output] = schema.types.get(name, "double")
+        yield _step(imputer, 0, partial(apply, name=name, output=output), place)
+
+
+def _cast(surrogate: float, kind: str, name: str) -> float:
+    """Spark casts an imputer's surrogate to the column's type."""
+    whole, single = float(np.trunc(surrogate)), float(np.float32(surrogate))
+    if kind == UNKNOWN and not surrogate == whole == single:
+        raise InputError(
+            f"Its Imputer fills {name!r} with {surrogate!r}, or with {whole:.0f} if the column holds integers, and "
+            f"a fitted pipeline does not record the type. Pass input_example: a pandas DataFrame in which {name!r} "
+            "has the type that it has on Spark, and no missing value."
+        )
+    if kind.startswith("decimal"):
+        unit = Decimal(1).scaleb(-int(kind[:-1].partition(",")[2]))
+        return float(Decimal(repr(surrogate)).quantize(unit, ROUND_HALF_UP, Context(prec=38)))
+    return whole if kind in INTEGERS else single if kind == "float" else surrogate
 
 
 def _string_indexer(indexer: Any, schema: Schema) -> Iterator[Stage]:
