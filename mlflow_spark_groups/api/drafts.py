@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from mlflow_spark_groups.api import pack_code
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.flavor.requirements import libraries_of
-from mlflow_spark_groups.frameworks import pickling
-from mlflow_spark_groups.pack import code, groups
-from mlflow_spark_groups.pack.manifest import FUNCTIONS, USER_CODE, Spec
+from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.writer import Draft, Part
 from mlflow_spark_groups.scoring.own import label_output
@@ -51,16 +49,10 @@ def take_calling(arguments: dict[str, Any], on_unknown: str | None) -> tuple[Spe
     return spec, functions
 
 
-def user_code(code_paths: Any, earlier: Pack | None) -> bytes | None:
-    if code_paths:
-        return code.archive(code_paths)
-    return earlier.read_file(USER_CODE) if earlier else None
-
-
 def draft(
     spec: Spec,
     whole: Part,
-    functions: Mapping[str, Any],
+    functions: Mapping[str, Any] | None,
     archive: bytes | None,
     facts: dict[str, str],
     earlier: Pack | None = None,
@@ -77,22 +69,6 @@ def draft(
             )
         classes, label = label_output(whole.classes)
         spec = replace(spec, classes=classes, outputs=[label])
-    files = {FUNCTIONS: pickling.dumps(dict(functions), whole.modules)} if functions else {}
-    files |= {USER_CODE: archive} if archive and not spec.scoring_only else {}
-    libraries, python = {}, earlier.manifest.python if earlier else None
-    if pickling.BYTECODE in whole.modules:
-        if python not in (None, pickling.PYTHON):
-            raise InputError(
-                f"base holds code for Python {python}, and this is {pickling.PYTHON}. Train without base."
-            )
-        python = pickling.PYTHON
-        whole.modules.remove(pickling.BYTECODE)
-    if not spec.scoring_only:
-        installed = (
-            name
-            for name in whole.modules
-            if name not in sys.modules or pickling.is_installed(sys.modules[name])
-        )
-        libraries = (earlier.manifest.libraries if earlier else {}) | libraries_of(installed)
     table = groups.in_order(groups.join(whole.records), spec.keys)
+    files, libraries, python = pack_code.gather(spec, whole.modules, functions, archive, earlier, table)
     return Draft(spec, table, whole.shards, whole.unpacked_bytes, libraries, python, facts, files)

@@ -16,6 +16,7 @@ from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.api.patterns import EXAMPLE, Pattern
 from mlflow_spark_groups.errors import InputError, ScoringError, warn
 from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.pack.manifest import FUNCTIONS
 from mlflow_spark_groups.storage.store import Store
 
 FALLBACKS = "fallbacks/"
@@ -126,6 +127,11 @@ def export_joblib(
     """
     pack = GroupedModel(pack_of(model))
     store = new_folder(uri)
+    if pack_of(pack).manifest.file(FUNCTIONS):
+        warn(
+            "The pack's predict, preprocess and postprocess functions are not exported, only its models. "
+            "Pass the functions again when you log these files."
+        )
     keys = [(key,) if len(pack.group_by) == 1 else key for key in pack]
     prefixes = pack.fallbacks.query("status == 'ok'")["prefix"].tolist()
     written: list[str] = []
@@ -134,7 +140,7 @@ def export_joblib(
         files = file_names(keys, ".joblib")
         paths = [folder + name for name in files]
         written.extend([*paths, folder + INDEX])
-        pickles = zip(paths, map(pickling.dumps, map(load, keys)), strict=True)
+        pickles = zip(paths, map(pickling.plain_dumps, map(load, keys)), strict=True)
         deque(_overlapped(lambda file: store.put(*file), pickles), maxlen=0)
         store.put(folder + INDEX, index_of(pack, keys, files))
         return files

@@ -16,10 +16,10 @@ from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks.entries import must_compile
-from mlflow_spark_groups.frameworks.pickling import local_code_by_value
+from mlflow_spark_groups.pack import code
 from mlflow_spark_groups.pack.carry import carry
 from mlflow_spark_groups.pack.columns import Names, as_names, names
-from mlflow_spark_groups.pack.manifest import FUNCTIONS, Spec
+from mlflow_spark_groups.pack.manifest import USER_CODE, Spec
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.writer import Draft, merge, store_shards
 from mlflow_spark_groups.scoring.results import outputs_of
@@ -102,11 +102,11 @@ def _prepare(
         return lambda store: _copy(pack, spec, options, store), options, passed_on
 
     keys = as_names("group_by", getattr(models, "group_by", None) if group_by is None else group_by)
-    pairs, archive = _pairs(models, keys), drafts.user_code(options.code_paths, None)
+    pairs, archive = _pairs(models, keys), code.archive(options.code_paths) if options.code_paths else None
     collector = Collector(calling, functions, keys, features, order_by, options.input_example)
 
     def build(store: Store) -> Draft:
-        with local_code_by_value(options.code_paths):
+        with code.named(archive):
             (whole,) = store_shards(collector.collect(pairs), store)
             return drafts.draft(collector.spec, whole, functions, archive, collector.facts)
 
@@ -149,9 +149,8 @@ def _changed(pack: Pack, calling: Spec, on_unknown: str | None) -> Spec:
 def _copy(pack: Pack, spec: Spec, options: saving.SaveOptions, store: Store) -> Draft:
     whole = merge(store_shards(carry(pack, pack.groups(), spec.scoring_only), store))
     whole.classes, whole.outputs = set(spec.classes), spec.outputs
-    made = drafts.draft(
-        spec, whole, {}, drafts.user_code(options.code_paths, pack), pack.manifest.facts, pack
-    )
-    if functions := pack.read_file(FUNCTIONS):
-        made.files = {**made.files, FUNCTIONS: functions}
+    made = drafts.draft(spec, whole, None, None, pack.manifest.facts, pack)
+    # The models keep the code that they were made with, so code_paths can only supply what a pack lacks.
+    if options.code_paths and not spec.scoring_only and not any(name.endswith(".zip") for name in made.files):
+        made.files = {**made.files, USER_CODE: code.archive(options.code_paths)}
     return made

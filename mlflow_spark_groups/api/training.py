@@ -12,8 +12,9 @@ from mlflow.models.model import ModelInfo
 from mlflow_spark_groups.api import drafts
 from mlflow_spark_groups.api.model import pack_of
 from mlflow_spark_groups.flavor import saving
-from mlflow_spark_groups.frameworks.pickling import local_code_by_value
+from mlflow_spark_groups.frameworks import masking
 from mlflow_spark_groups.internals.models import no_autologging
+from mlflow_spark_groups.pack import code
 from mlflow_spark_groups.pack.columns import Names, names
 from mlflow_spark_groups.pack.writer import Draft
 from mlflow_spark_groups.spark import reach
@@ -101,11 +102,12 @@ def train(
     data, schema, loose = driver.prepare(df, roles)
     earlier = None if base is None else pack_of(base)
     fitting = Options(test_size, bool(refit), gate, max_rows, seed, bool(train_metrics))
-    with local_code_by_value():
+    archive = code.archive(options.code_paths) if options.code_paths else None
+    with code.named(archive):
         job = plan(schema, loose, roles, estimator, fitting, calling, functions, max_failed, bool(fallback))
     if job.fits_on_jvm:
         job = sparkml.adapt(data, job)
-    job = replace(job, progress=progress, user_code=drafts.user_code(options.code_paths, earlier))
+    job = replace(job, progress=progress, user_code=archive)
     if earlier:
         retraining.check_base(job, earlier)
         source = reach.for_executors(df.sparkSession, earlier) if driver is spark else reach.Source(earlier)
@@ -114,13 +116,13 @@ def train(
     facts, summary = _facts(job), dict[str, float]()
 
     def build(store: Store) -> Draft:
-        with no_autologging(), local_code_by_value(options.code_paths):
+        with no_autologging(), code.named(archive):
             whole = outcome.fit_all(data, driver, replace(job, store=store))
             made = drafts.draft(job.spec, whole, functions, job.user_code, facts, earlier)
         summary.update(outcome.summary(made.groups, len(job.spec.keys)))
         return made
 
-    logging |= {"name": name, "params": facts | (logging.get("params") or {})}
+    logging |= {"name": name, "params": facts | masking.mask(logging.get("params") or {})}
     with nullcontext() if mlflow.active_run() or logging.get("run_id") else mlflow.start_run():
         info = saving.log(build, options, logging)
         mlflow.log_metrics(summary, model_id=info.model_id, run_id=info.run_id)
@@ -129,7 +131,7 @@ def train(
 
 def _facts(job: Job) -> dict[str, str]:
     """How the pack was made, for the logged model's parameters and the report."""
-    shown = {name: getattr(own, "__name__", None) or repr(own) for name, own in job.candidates.items()}
+    shown = {name: masking.describe(candidate) for name, candidate in job.candidates.items()}
     facts = {
         "estimator": "; ".join(text if name is None else f"{name}: {text}" for name, text in shown.items()),
         "group_by": ", ".join(names(job.spec.keys)),

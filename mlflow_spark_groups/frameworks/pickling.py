@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import pickle
+import pkgutil
 import sys
-import sysconfig
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from importlib.machinery import EXTENSION_SUFFIXES
-from pathlib import Path
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
-from mlflow_spark_groups.bootstrap import PACKAGE
 from mlflow_spark_groups.errors import ScoringError
+from mlflow_spark_groups.frameworks import definitions, restoring
+from mlflow_spark_groups.frameworks.definitions import CodePickler
+from mlflow_spark_groups.pack import code
+from mlflow_spark_groups.pack.manifest import digest
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-BYTECODE = "<bytecode>"  # among the modules seen: the pickle holds code, which only this Python can run
 _SWITCHES = ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
-_ALWAYS_PRESENT = {PACKAGE, "pyspark", "py4j", "__main__", "__mp_main__"}
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_registry_lock = threading.Lock()
-_registrations: dict[str, int] = {}
+_UNKNOWN_KEY = uuid.uuid4().hex  # stands for a definition's key until the whole model has been walked
 
 
 def forbidding_switch() -> str | None:
@@ -43,85 +40,109 @@ def require_unpickling_allowed() -> None:
         )
 
 
-class Pickler(cloudpickle.Pickler):
-    seen: set[str]
+@dataclass(frozen=True)
+class Definition:
+    """The classes and functions that a model refers to, pickled together. Equal code has an equal key."""
 
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | FunctionType):
-            self.seen.add(obj.__module__ or "builtins")
-            return super().reducer_override(obj)
-        if isinstance(obj, ModuleType | CodeType):
-            self.seen.add(getattr(obj, "__name__", BYTECODE))
-        return NotImplemented
+    key: str
+    data: bytes = field(compare=False, repr=False)
+
+
+class Pickler(CodePickler):
+    """Pickles a model's data, and only lists its code, which other groups' models share."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.shared: list[Any] = []
+
+    def reduce_code(self, obj: Any) -> Any:
+        if _holds_data(obj, set()):
+            return super().reduce_code(obj)
+        self.shared.append(obj)
+        return restoring.definition, (_UNKNOWN_KEY, len(self.shared) - 1)
+
+
+def _holds_data(obj: Any, visited: set[int]) -> bool:
+    """Whether this is, or was made inside a function around, a value that may belong to one group."""
+    if (
+        isinstance(obj, ModuleType | CodeType | definitions.Namespace | definitions.Globals)
+        or id(obj) in visited
+    ):
+        return False
+    visited.add(id(obj))
+    if not isinstance(obj, type | FunctionType):
+        return obj is not None and not hasattr(obj, "cache_parameters")
+    if "<" not in obj.__qualname__:  # neither a lambda nor local
+        return False
+    if isinstance(obj, type):
+        values = [
+            value
+            for name, value in vars(obj).items()
+            if isinstance(value, FunctionType) or not (name.startswith("_") or hasattr(value, "__get__"))
+        ]
+        modules = {id(v.__globals__): v.__globals__ for v in values if isinstance(v, FunctionType)}
+        if any(obj is value for variables in modules.values() for value in list(variables.values())):
+            return False  # shared code may name it, and there must be only one
+        values += obj.__bases__
+    else:
+        values = [value for cell in obj.__closure__ or () for value in definitions.contents(cell)]
+        values += [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
+    return any(_holds_data(value, visited) for value in values)
 
 
 def dumps(
     obj: Any,
-    seen: set[str] | None = None,
+    seen: set[Any],
     buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
     kind: type[Pickler] = Pickler,
 ) -> bytes:
-    """Bytes that ``pickle`` and ``joblib.load`` open. Adds the modules that they name to ``seen``."""
-    file = io.BytesIO()
-    pickler = kind(file, protocol=5, buffer_callback=buffer_callback)
-    pickler.seen = set() if seen is None else seen
-    pickler.dump(obj)
-    return file.getvalue()
+    """Adds what the pickle needs to ``seen``: the names of modules, and a :class:`Definition`."""
+    pickler = kind(seen, buffer_callback=buffer_callback)
+    data = pickler.dumps(obj)
+    if not pickler.shared:
+        return data
+    # Taken anew for each model, since a fit may change a global that the code reads.
+    shared = CodePickler(seen).dumps(pickler.shared)
+    seen.add(Definition(key := digest(shared), shared))
+    return data.replace(_UNKNOWN_KEY.encode(), key.encode(), 1)
+
+
+class _PlainPickler(CodePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, FunctionType) and obj.__module__ == restoring.__name__:
+            return self._dynamic_function_reduce(obj)
+        return super().reducer_override(obj)
+
+    def reduce_stored(self, module: str, name: str) -> Any:
+        original = module.partition(".")[2]
+        if not original:
+            return type(None), ()
+        return (
+            (pkgutil.resolve_name, (f"{original}:{name}",))
+            if name
+            else (importlib.import_module, (original,))
+        )
+
+
+def plain_dumps(obj: Any) -> bytes:
+    """Bytes that ``joblib.load`` opens without this package. Modules from ``code_paths`` are only named."""
+    return _PlainPickler(set()).dumps(obj)
 
 
 def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
     require_unpickling_allowed()
-    return pickle.loads(data, buffers=buffers)
+    return restoring.Unpickler(io.BytesIO(data), buffers=buffers).load()
 
 
-def _file(module: Any) -> str:
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return file if isinstance(file, str) else ""
+def definitions_in(seen: Iterable[Any]) -> dict[str, bytes]:
+    return {need.key: need.data for need in seen if isinstance(need, Definition)}
 
 
-def is_installed(module: ModuleType) -> bool:
-    file = _file(module)
-    return (
-        not file or "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
-    )
+def archives_in(seen: Iterable[Any]) -> dict[str, bytes]:
+    """The zips of ``code_paths`` that these pickles refer to, by their names in a pack."""
+    return {code.file_name(name): zipped for name, zipped in code.mounted.items() if name in seen}
 
 
-def _local_modules(code_paths: Iterable[str | os.PathLike[str]]) -> list[ModuleType]:
-    """Imported pure-Python packages that are not installed, and that ``code_paths`` does not bring."""
-    brought = [Path(path).resolve() for path in code_paths]
-    local, by_name = set(), set(_ALWAYS_PRESENT)
-    for name, module in list(sys.modules.items()):
-        top, file = name.partition(".")[0], _file(module)
-        if not file or top in by_name:
-            continue
-        if (
-            is_installed(module)
-            or file.endswith(tuple(EXTENSION_SUFFIXES))
-            or any(map(Path(file).resolve().is_relative_to, brought))
-        ):
-            by_name.add(top)
-        else:
-            local.add(top)
-    return [
-        sys.modules[top] for top in local - by_name if getattr(sys.modules.get(top), "__name__", None) == top
-    ]
-
-
-@contextmanager
-def local_code_by_value(code_paths: Iterable[str | os.PathLike[str]] | None = None) -> Iterator[None]:
-    """Pickle the user's own modules as cloudpickle does a notebook: with their code inside."""
-    with _registry_lock:
-        users_own = cloudpickle.list_registry_pickle_by_value() - _registrations.keys()
-        modules = [module for module in _local_modules(code_paths or ()) if module.__name__ not in users_own]
-        for module in modules:
-            _registrations[module.__name__] = _registrations.get(module.__name__, 0) + 1
-            cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        with _registry_lock:
-            for module in modules:
-                _registrations[module.__name__] -= 1
-                if not _registrations[module.__name__]:
-                    del _registrations[module.__name__]
-                    cloudpickle.unregister_pickle_by_value(module)
+def decoding(seen: set[Any]) -> AbstractContextManager[Any]:
+    """Meanwhile, what was pickled with ``seen`` can be loaded, although no pack holds it yet."""
+    return restoring.Scope(definitions_in(seen), archives_in(seen).get).entered()

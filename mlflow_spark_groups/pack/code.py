@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import builtins
 import importlib
 import io
 import os
 import sys
+import uuid
 import zipfile
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, all_suffixes
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from mlflow_spark_groups import bootstrap
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack.manifest import digest
 
 LARGEST = 256 << 20
+PREFIX = "stored_code_"
+mounted: dict[str, bytes] = {}  # each zip, by the name of its package
+given: ContextVar[ModuleType | None] = ContextVar("code_paths", default=None)
 
 
 def archive(paths: Iterable[str | os.PathLike[str]]) -> bytes:
@@ -44,19 +55,87 @@ def package_archive() -> bytes:
     return archive([Path(bootstrap.__file__).parent])
 
 
-def activate(folder: Path) -> None:
-    """Let imports find unpacked user code: after what is installed, and instead of other packs' code."""
-    if sys.path[-1] == str(folder):
-        return
-    shipped = f"{folder.parent}{os.sep}code-"
-    own = {path.stem for path in folder.iterdir()} - {bootstrap.PACKAGE}
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in own:
-            place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-            if place.startswith(shipped) and not place.startswith(str(folder)):
-                del sys.modules[name]
-    others = [
-        path for path in sys.path if path.startswith(shipped) and not Path(path, bootstrap.PACKAGE).exists()
-    ]
-    sys.path[:] = [*(path for path in sys.path if path not in others), str(folder)]
-    importlib.invalidate_caches()
+def mount(zipped: bytes) -> ModuleType:
+    """A package that holds a zip's modules. It is named after the zip's bytes, so versions never meet."""
+    name = PREFIX + digest(zipped)
+    if name not in mounted:
+        # The package is a file on the path, so that joblib's child processes can import it too.
+        folder = bootstrap.private_folder() / "packages"
+        folder.mkdir(exist_ok=True)
+        draft = folder / f"{uuid.uuid4().hex}.draft"
+        source = f"from {__name__} import adopt\nadopt(__name__, {str(bootstrap.unpack(zipped))!r})\n"
+        draft.write_text(source, encoding="utf-8")
+        draft.replace(folder / f"{name}.py")
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        importlib.invalidate_caches()
+        mounted[name] = zipped
+    return importlib.import_module(name)
+
+
+def adopt(root: str, folder: str) -> None:
+    """Turn the module ``root`` into the parent of the modules in ``folder``."""
+    files = (file.relative_to(folder) for file in Path(folder).rglob("*"))
+    names = {file.parts[0].partition(".")[0] for file in files if file.name.endswith(tuple(all_suffixes()))}
+    names -= {bootstrap.PACKAGE, "__main__"}
+
+    def import_module(name: str, package: str | None = None) -> ModuleType:
+        return importlib.import_module(f"{root}.{name}" if name.partition(".")[0] in names else name, package)
+
+    def importer(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        top = name.partition(".")[0]
+        if level == 0 and top in names:
+            module = builtins.__import__(f"{root}.{name}", fromlist=fromlist)
+            return module if fromlist else import_module(top)
+        module = builtins.__import__(name, globals, locals, fromlist, level)
+        return redirected if module is importlib else module
+
+    redirected = ModuleType(f"{root}.importlib")
+    vars(redirected).update(import_module=import_module, __getattr__=partial(getattr, importlib))
+    sys.modules[redirected.__name__] = redirected
+    import_module.__module__, import_module.__qualname__ = redirected.__name__, "import_module"
+    vars(sys.modules[root]).update(__path__=[folder], __names__=names, __importer__=importer)
+    if _Loader not in sys.meta_path:
+        sys.meta_path.insert(0, _Loader)
+
+
+class _Loader(SourceFileLoader):
+    """Finds and runs stored modules, whose import statements look in their own zip first."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(PREFIX) and path else None
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        importer = sys.modules[self.name.partition(".")[0]].__importer__
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": importer}
+        super().exec_module(module)
+
+
+@contextmanager
+def named(zipped: bytes | None) -> Iterator[None]:
+    """Meanwhile, pickles refer to this zip for the modules that it holds."""
+    token = given.set(mount(zipped) if zipped else None)
+    try:
+        yield
+    finally:
+        given.reset(token)
+
+
+def stored_name(module: str) -> str | None:
+    """The name of a module's copy in a mounted zip, if it has one."""
+    if module.startswith(PREFIX):
+        return module
+    package = given.get()
+    return (
+        f"{package.__name__}.{module}" if package and module.partition(".")[0] in package.__names__ else None
+    )
+
+
+def file_name(package: str) -> str:
+    return f"code/{package.removeprefix(PREFIX)}.zip"

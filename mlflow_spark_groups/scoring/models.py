@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from mlflow_spark_groups import bootstrap, frameworks
-from mlflow_spark_groups.errors import GroupsError, ScoringError
-from mlflow_spark_groups.frameworks import entries, pickling
-from mlflow_spark_groups.pack import code
+from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.errors import DamagedPackError, GroupsError, ScoringError
+from mlflow_spark_groups.frameworks import entries, pickling, restoring
 from mlflow_spark_groups.pack.columns import names
-from mlflow_spark_groups.pack.manifest import FUNCTIONS, USER_CODE
+from mlflow_spark_groups.pack.manifest import DEFINITIONS, FUNCTIONS
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.own import Predictor
 
@@ -23,9 +23,12 @@ def _entry(pack: Pack, number: int) -> entries.Entry:
     return entries.from_table(pack.block(block), number - int(pack.block_starts[block]))
 
 
-def _provide_code(pack: Pack) -> None:
-    def unpack() -> tuple[Path, int]:
-        return bootstrap.unpack(pack.read_file(USER_CODE) or b""), _OVERHEAD
+def _scope(pack: Pack) -> restoring.Scope:
+    def make() -> tuple[restoring.Scope, int]:
+        definitions = stored_definitions(pack)
+        return restoring.Scope(definitions, pack.read_file), 2 * sum(
+            map(len, definitions.values())
+        ) + _OVERHEAD
 
     # Another version's bytecode crashes the interpreter.
     if pack.manifest.python not in (None, pickling.PYTHON):
@@ -33,9 +36,22 @@ def _provide_code(pack: Pack) -> None:
             f"The pack holds code from a notebook or script for Python {pack.manifest.python}, and this is Python "
             f"{pickling.PYTHON}. Use that version, or put the code in a module and log again with code_paths."
         )
-    if pack.manifest.file(USER_CODE):
-        pickling.require_unpickling_allowed()
-        code.activate(pack.cached(USER_CODE, unpack))
+    pickling.require_unpickling_allowed()
+    return pack.cached(DEFINITIONS, make)
+
+
+def stored_definitions(pack: Pack) -> dict[str, bytes]:
+    data = pack.read_file(DEFINITIONS)
+    return _PlainData(io.BytesIO(data)).load() if data else {}
+
+
+class _PlainData(pickle.Unpickler):
+    """Runs no code, so that a pack can be copied where pickles are forbidden."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise DamagedPackError(
+            f"{DEFINITIONS} names {module}.{name}, and may hold only bytes. Restore the pack."
+        )
 
 
 def version_changes(pack: Pack) -> str:
@@ -55,15 +71,19 @@ def version_changes(pack: Pack) -> str:
     )
 
 
-def _decode(pack: Pack, entry: entries.Entry) -> Any:
+def _decode(
+    pack: Pack, entry: entries.Entry, scope: restoring.Scope | None = None
+) -> tuple[Any, restoring.Classes]:
+    """An entry's model, and the user's classes that came with it."""
     if entry.data is None:
         raise ScoringError(
             "This pack was made with scoring_only=True, so it holds no model objects. Use predict."
         )
     try:
-        if frameworks.named(entry.kind).pickled:
-            _provide_code(pack)
-        return entries.decode(entry)
+        if not frameworks.named(entry.kind).pickled:
+            return entries.decode(entry), {}
+        with (scope or _scope(pack)).entered() as classes:
+            return entries.decode(entry), classes
     except GroupsError:
         raise
     except Exception as error:
@@ -75,22 +95,32 @@ def _decode(pack: Pack, entry: entries.Entry) -> Any:
 
 def load(pack: Pack, number: int) -> Any:
     """A new copy of an entry's model, which the caller may change."""
-    return _decode(pack, _entry(pack, number))
+    return _decode(pack, _entry(pack, number))[0]
 
 
-def functions(pack: Pack) -> dict[str, Any]:
-    def make() -> tuple[dict[str, Any], int]:
-        data = pack.read_file(FUNCTIONS)
-        return (_decode(pack, entries.Entry("pickle", None, (), data)), len(data)) if data else ({}, 1)
+def _functions(pack: Pack, of_model: restoring.Classes) -> dict[str, Any]:
+    """The pack's functions. A class that they share with a model is the model's, so that ``isinstance`` holds."""
 
-    return pack.cached(FUNCTIONS, make)
+    def loaded(known: restoring.Classes) -> tuple[dict[str, Any], restoring.Classes]:
+        def make() -> tuple[tuple[dict[str, Any], restoring.Classes], int]:
+            scope = restoring.Scope(_scope(pack).definitions, pack.read_file, known)
+            entry = entries.Entry("pickle", None, (), pack.read_file(FUNCTIONS))
+            size = entry.nbytes + sum(map(len, scope.definitions.values()))
+            return _decode(pack, entry, scope), size + _OVERHEAD
+
+        return pack.cached((FUNCTIONS, *known.values()), make)
+
+    if not pack.manifest.file(FUNCTIONS):
+        return {}
+    return loaded({name: of_model[name] for name in loaded({})[1] if name in of_model})[0]
 
 
 def predictor(pack: Pack, number: int) -> Predictor:
     def make() -> tuple[Predictor, int]:
         entry = _entry(pack, number)
-        settings = pack.spec.settings | functions(pack)
-        made = Predictor.of(_decode(pack, entry), settings, entry.classes, names(pack.spec.features))
+        model, classes = _decode(pack, entry)
+        settings = pack.spec.settings | _functions(pack, classes)
+        made = Predictor.of(model, settings, entry.classes, names(pack.spec.features))
         return made, 2 * entry.nbytes + _OVERHEAD
 
     found = pack.cached(("model", number), make)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_spark_groups import bootstrap, errors
-from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.frameworks import pickling, restoring
 from mlflow_spark_groups.pack import code
 from mlflow_spark_groups.storage import environment
 
@@ -21,7 +21,11 @@ _PYTHON_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 
 def ship(task: Task, user_code: bytes | None = None) -> Task:
     """Wrap a task so that unpickling the wrapper imports nothing of ours."""
-    arguments = (pickling.dumps(task), user_code, environment.forwarded_settings())
+    seen: set[Any] = set()
+    with code.named(user_code):
+        pickled = pickling.dumps(task, seen)
+    needs = pickling.definitions_in(seen), pickling.archives_in(seen)
+    arguments = (pickled, *needs, environment.forwarded_settings())
     loader = Path(bootstrap.__file__).read_text(encoding="utf-8")
     archive = code.package_archive()
 
@@ -46,13 +50,17 @@ def ship(task: Task, user_code: bytes | None = None) -> Task:
 
 
 def run(
-    task: bytes, user_code: bytes | None, settings: dict[str, str], batches: Iterator[Any]
+    task: bytes,
+    definitions: dict[str, bytes],
+    archives: dict[str, bytes],
+    settings: dict[str, str],
+    batches: Iterator[Any],
 ) -> Iterator[Any]:
     with environment.applied(settings):
         environment.prepare_home()
-        if user_code:
-            code.activate(bootstrap.unpack(user_code))
-        yield from pickle.loads(task)(batches)
+        with restoring.Scope(definitions, archives.get).entered():
+            function = pickle.loads(task)
+        yield from function(batches)
 
 
 @contextmanager

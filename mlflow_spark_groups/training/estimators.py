@@ -1,16 +1,10 @@
-"""The user's estimators: checked, seeded and fingerprinted before a job starts."""
+"""The user's estimators: checked and seeded before a job starts."""
 
 from __future__ import annotations
 
-import hashlib
-import io
-import sys
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType
 from typing import Any
 
-import cloudpickle
 from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
@@ -19,6 +13,7 @@ from sklearn.utils.validation import has_fit_parameter
 from mlflow_spark_groups import frameworks, metrics
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals.estimators import check_parameters
+from mlflow_spark_groups.training.fingerprints import digest as digest
 
 
 def is_function(estimator: Any) -> bool:
@@ -116,52 +111,3 @@ def metric_names(candidates: Mapping[str | None, Any]) -> tuple[str, ...]:
     if not kinds:
         return metrics.REGRESSION + metrics.CLASSIFICATION
     return metrics.CLASSIFICATION if kinds.pop() else metrics.REGRESSION
-
-
-class _Describer(cloudpickle.Pickler):
-    """Pickles code by what it does, without the ids, paths and line numbers that differ between runs."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.fast, self._described = True, set[int]()
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):
-            constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in obj.co_consts]
-            return tuple, ((obj.co_code, constants, obj.co_names),)
-        reduced = super().reducer_override(obj)
-        if reduced is NotImplemented:
-            # A library's new release may fit otherwise.
-            if isinstance(obj, type) and obj is not str and obj.__module__ != "builtins":
-                version = getattr(sys.modules.get(obj.__module__.partition(".")[0]), "__version__", "")
-                return str, (f"{obj.__module__}.{obj.__qualname__} {version}",)
-            return reduced
-        if id(obj) in self._described:
-            return str, (obj.__qualname__,)
-        self._described.add(id(obj))
-        if isinstance(obj, type):
-            members = [pair for pair in sorted(vars(obj).items()) if pair[0] not in _INCIDENTAL]
-            return tuple, ((obj.__qualname__, obj.__bases__, members),)
-        used = sorted(
-            (name, obj.__globals__[name]) for name in _names(obj.__code__) if name in obj.__globals__
-        )
-        return tuple, ((obj.__code__, obj.__defaults__, obj.__kwdefaults__, obj.__closure__, used),)
-
-
-_INCIDENTAL = ("__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl")
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
-    )
-
-
-def digest(settings: Any) -> int:
-    """64 bits that change when the settings do. In doubt they change too, which only costs a refit."""
-    file = io.BytesIO()
-    try:
-        _Describer(file).dump(settings)
-    except Exception:
-        file.write(uuid.uuid4().bytes)
-    return int.from_bytes(hashlib.sha256(file.getvalue()).digest()[:8])

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import io
-import pickle
 import struct
 from typing import Any
 
 import torch
 
-from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.frameworks import pickling, restoring
 
 _PICKLE_SIZE = struct.Struct("<Q")
 
@@ -32,7 +31,7 @@ def load(data: bytes) -> torch.nn.Module:
     end = _PICKLE_SIZE.size + _PICKLE_SIZE.unpack_from(data)[0]
     tensors = torch.load(io.BytesIO(data[end:]), weights_only=True)
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(restoring.Unpickler):
         def persistent_load(self, position: int) -> torch.Tensor:
             return tensors[position]
 
