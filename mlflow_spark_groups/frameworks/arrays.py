@@ -46,6 +46,10 @@ def ignores_names(estimator: Any) -> bool:
     is_known = f"{type(estimator).__module__}.".startswith(_PACKAGES)
     if not is_known or "_sklearn_output_config" in vars(estimator):
         return False
+    if (
+        getattr(estimator, "_preprocessor", None) is not None
+    ):  # it encodes categories, and knows their columns
+        return False
     parameters = (value for name, value in vars(estimator).items() if name[0] != "_" and name[-1] != "_")
     return all(map(_is_plain, parameters))
 
@@ -57,7 +61,8 @@ def reader_of_names(estimator: Any) -> Any:
 
 def for_arrays(model: Any, features: list[str]) -> Any:
     """A twin of a fitted model that takes these features as a bare array, or None if there is none."""
-    if not ignores_names(model):
+    # A classifier with one class needs its probabilities put right, which `Framework.predict` does.
+    if not ignores_names(model) or len(getattr(model, "classes_", ())) == 1:
         return None
     names = getattr(model, "feature_names_in_", None)
     if names is None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, NotCompilable
 from mlflow_spark_groups.frameworks import pickling, remainder
+from mlflow_spark_groups.frameworks.wrappers import first_reader
 
 
 class Table(NamedTuple):
@@ -49,8 +52,16 @@ class Framework:
 
     def features(self, model: Any) -> list[str] | None:
         """The names of the model's input columns, if it knows them."""
-        names = getattr(model, "feature_names_in_", None)
-        return None if names is None else [str(name) for name in names]
+        reader = first_reader(model)
+        if reader is not model and (names := frameworks.of(reader).features(reader)) is not None:
+            return names
+        if (names := getattr(model, "feature_names_in_", None)) is None:
+            return _other_names(model)
+        return [str(name) for name in names]
+
+    def null_spellings(self, model: Any) -> dict[str, str]:
+        """For each text column where the model shows how training spelt a null: "none", "na" or "nan"."""
+        return {}
 
     def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
         """For each feature that the model reads as the codes of a pandas category, the values in order."""
@@ -80,12 +91,23 @@ class Framework:
         """A column's name as the library records it."""
         return name
 
+    def spellings(self, model: Any, names: Sequence[str]) -> list[str]:
+        """Columns' names as :meth:`features` gives them, which another library inside the model may decide."""
+        return list(map(frameworks.of(first_reader(model)).spelling, names))
+
     def classes(self, model: Any) -> Sequence[Any]:
         """A classifier's labels in the order of its probabilities; empty for other models."""
         return getattr(model, "classes_", ())
 
     def predict(self, model: Any, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
         """The model's own answer for a frame of the pack's features."""
+        answer = self.call(model, rows, method)
+        if method == "predict_proba" and np.shape(self.classes(model)) == (1,):
+            return np.ones((len(rows), 1))  # boosters add columns for classes that they have no label for
+        return answer
+
+    def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:
+        """Call a method with the rows in the form that the model takes."""
         if self.features(model) is None and hasattr(model, "n_features_in_"):
             # It was fitted on an array. Left to pandas, booleans beside numbers would become objects.
             plain = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in rows.dtypes)
@@ -94,7 +116,24 @@ class Framework:
 
     def own_columns(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame:
         """The columns that the model was fitted on, in its order, if it names them and all are there."""
-        names, given = self.features(model), [self.spelling(str(name)) for name in rows.columns]
+        names, given = self.features(model), self.spellings(model, list(map(str, rows.columns)))
         if names is None or names == given or not set(names) <= set(given):
             return rows
         return rows.iloc[:, list(map(given.index, names))]
+
+
+def _other_names(model: Any) -> list[str] | None:
+    """The input columns as CatBoost and statsmodels record them. Both make up names for an array."""
+    if type(model).__module__.startswith("statsmodels."):
+        data = getattr(getattr(model, "model", None), "data", None)
+        if hasattr(data, "formula"):  # it finds its columns by name, and records the terms made from them
+            return None
+        names, made_up = getattr(data, "xnames", None), r"const|x\d+"
+        is_named = isinstance(getattr(data, "orig_exog", None), pd.DataFrame)
+    else:
+        names, made_up, is_named = getattr(model, "feature_names_", None), r"\d+", False
+    if not isinstance(names, list | tuple | np.ndarray | pd.Index) or not all(
+        isinstance(n, str) for n in names
+    ):
+        return None
+    return list(map(str, names)) if is_named or not all(re.fullmatch(made_up, n) for n in names) else None

@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 def compile_model(model: Any, features: Sequence[str]) -> Program:
     """The model as a program over these inputs, where an array's name stands once per element."""
     framework, builder = frameworks.of(model), Builder(len(features))
-    names, features = framework.features(model), list(map(framework.spelling, features))
+    names, features = framework.features(model), framework.spellings(model, features)
     if names is None or names == list(features):
         table = Table(tuple(range(len(features))), tuple(features))
     elif set(names) <= set(features):
@@ -76,6 +76,8 @@ def encode(
             framework = frameworks.of(framework.last_step(model))
         except NotCompilable as error:
             reason = str(error)
+        except Exception as error:  # most likely a release of the library that the compiler has not met
+            flat, reason = None, f"compiling it raised {type(error).__name__}: {error}"
     if flat is None and (scoring_only or framework.self_scoring):
         raise must_compile(str(reason))
     entry = Entry(

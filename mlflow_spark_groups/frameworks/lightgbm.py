@@ -11,9 +11,11 @@ import numpy as np
 from mlflow_spark_groups.compiled.layout import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.boosters import Boosting, read_categories
 from mlflow_spark_groups.frameworks.sklearn.boosting import set_bits
 from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of
+from mlflow_spark_groups.internals.boosters import with_aliases
 
 CLASSES = ("LGBMRegressor", "LGBMClassifier", "LGBMRanker", "Booster")
 # What predict gives for an objective, unless the model is an LGBMClassifier.
@@ -25,6 +27,12 @@ LINKS = {
     "multiclass": Link.NORMALISED_EXP,
 }
 _CLASSIFIER_LINKS = {"binary": Link.LOGISTIC, "cross_entropy": Link.LOGISTIC, "multiclass": Link.SOFTMAX}
+_FIELDS = """
+    version num_class num_tree_per_iteration label_index max_feature_idx objective average_output feature_names
+    monotone_constraints feature_infos tree_sizes Tree num_leaves num_cat split_feature split_gain threshold
+    decision_type left_child right_child leaf_value leaf_weight leaf_count internal_value internal_weight
+    internal_count cat_boundaries cat_threshold is_linear shrinkage
+""".split()  # noqa: SIM905
 _ZERO = float(np.float32(1e-35))  # LightGBM reads anything within this of zero as zero
 # Bits of a split's decision_type.
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
@@ -70,6 +78,9 @@ def _trees(text: str, scores: int) -> Trees:
         raise NotCompilable("the LightGBM model has linear_tree=True")
     if (decision & _ZERO_IS_MISSING).any():
         raise NotCompilable("the LightGBM model has zero_as_missing=True")
+    require_names("the LightGBM model", re.findall(r"\n(\w+)", text), set(_FIELDS))
+    if decision.max(initial=0) >= 2 * _NAN_IS_MISSING:
+        raise NotCompilable("the LightGBM model has a kind of split that the compiler does not know")
     sizes, owners = 2 * n_splits + 1, np.repeat(np.arange(len(n_splits)), n_splits)
     is_split = positions(sizes) < np.repeat(n_splits, sizes)
 
@@ -159,10 +170,14 @@ class LightGBM(Boosting):
         columns = self.columns(model, table, booster.num_feature())
         text = booster.model_to_string()  # up to the best iteration, as predict does
         header, body = text[: text.index("\n\n")], text[: text.index("\nend of trees")]
+        require_known(booster)
+        # LightGBM saves the parameters of training, whose whole effect is in the trees, and not those of predict.
+        saved = tuple(re.findall(r"\n\[(\w+):", text[len(body) :]))
+        require_names(name, vars(model).keys() - known_names(model), with_aliases(saved))
         objective, *options = (_lines(header, "objective") or ["custom"])[0].split()
         classes = tuple(model.classes_.tolist()) if name == "LGBMClassifier" else ()
         link = (_CLASSIFIER_LINKS if classes else LINKS).get(objective)
-        if link is None or "sqrt" in options:
+        if link is None or not all(option.startswith(("sigmoid:", "num_class:")) for option in options):
             raise NotCompilable(f"{name} has the objective {' '.join([objective, *options])!r}")
         scores = booster.num_model_per_iteration()
         if classes and len(classes) != (2 if link == Link.LOGISTIC else scores):

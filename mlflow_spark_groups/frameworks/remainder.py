@@ -18,19 +18,20 @@ from mlflow_spark_groups.compiled.layout import TREES, Flat, positions, trees_of
 from mlflow_spark_groups.compiled.program import Trees
 from mlflow_spark_groups.frameworks import pickling
 
-LITERAL, NUMBERS, NODES, VALUES = range(4)
+LITERAL, NUMBERS, NODES, VALUES, WIDE_NODES = range(5)
 _COUNTS = struct.Struct("<QQ")  # buffers, bytes of pickle
 _BUFFER = struct.Struct("<BQQ")  # source, start, bytes
-_NODE = np.dtype(
-    [
-        *((name, "<i8") for name in ("left_child", "right_child", "feature")),
-        *((name, "<f8") for name in ("threshold", "impurity")),
-        ("n_node_samples", "<i8"),
-        ("weighted_n_node_samples", "<f8"),
-        ("missing_go_to_left", "u1"),
-    ],
-    align=True,
-)
+_SPLIT = [("left_child", "<i8"), ("right_child", "<i8"), ("feature", "<i8"), ("threshold", "<f8")]
+_REST = [
+    *(("impurity", "<f8"), ("n_node_samples", "<i8"), ("weighted_n_node_samples", "<f8")),
+    ("missing_go_to_left", "u1"),
+]
+# scikit-learn's node records, before release 1.10 and from it on.
+_LAYOUTS = {
+    NODES: np.dtype([*_SPLIT, *_REST], align=True),
+    WIDE_NODES: np.dtype([*_SPLIT, ("left_cat_bitset", "<u4", 8), *_REST, ("split_kind", "i1")], align=True),
+}
+_SOURCES = {layout: source for source, layout in _LAYOUTS.items()}
 _UNDEFINED = -2  # scikit-learn's feature and threshold at a leaf
 _LARGEST_SEARCH = 1 << 20
 # Columns of a node's statistics.
@@ -40,12 +41,14 @@ _ROWS, _WEIGHT, _IMPURITY, _VALUE = range(4)
 def dump(model: Any, flat: Flat, seen: set[str]) -> bytes:
     buffers: list[pickle.PickleBuffer] = []
     stream = pickling.dumps(model, seen, buffers.append)
-    arrays = [memoryview(buffer).obj for buffer in buffers]
-    node_at = [i for i, array in enumerate(arrays[:-1]) if getattr(array, "dtype", None) == _NODE]
+    arrays: list[Any] = [memoryview(buffer).obj for buffer in buffers]
+    node_at = [i for i, array in enumerate(arrays[:-1]) if getattr(array, "dtype", None) in _SOURCES]
     statistics = _pack_trees([arrays[i] for i in node_at], [arrays[i + 1] for i in node_at], flat)
-    sources = {} if statistics is None else {i + k: NODES + k for i in node_at for k in (0, 1)}
+    sources: dict[int, int] = {}
+    for i in () if statistics is None else node_at:
+        sources[i], sources[i + 1] = _SOURCES[arrays[i].dtype], VALUES
     numbers = flat.numbers[:_LARGEST_SEARCH].tobytes()
-    ends, table, literals = [0, 0, 0, 0], [], []
+    ends, table, literals = [0] * (WIDE_NODES + 1), [], []
     for i, buffer in enumerate(buffers):
         raw, source = buffer.raw(), sources.get(i, LITERAL)
         if source == LITERAL and (start := numbers.find(raw)) >= 0:
@@ -65,7 +68,9 @@ def load(data: bytes, flat: Flat) -> Any:
     rest = memoryview(data)[stream_at + stream_size :]
     sources = [rest, memoryview(flat.numbers.tobytes())]
     if statistics := rest[sum(size for source, _, size in table if source == LITERAL) :]:
-        sources += (array.reshape(-1).view(np.uint8).data for array in _unpack_trees(statistics, flat))
+        is_wide = any(source == WIDE_NODES for source, _, _ in table)
+        nodes, values = _unpack_trees(statistics, flat, is_wide)
+        sources += (array.reshape(-1).view(np.uint8).data for array in (nodes, values, nodes))
     buffers = [bytearray(sources[source][start : start + size]) for source, start, size in table]
     return pickling.loads(data[stream_at : stream_at + stream_size], buffers)
 
@@ -106,7 +111,10 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
     if not node_arrays or len(node_arrays) != flat.code[TREES]:
         return None
     trees = trees_of(flat)
-    nodes = np.frombuffer(b"".join(node_arrays), _NODE)
+    nodes = np.frombuffer(b"".join(node_arrays), node_arrays[0].dtype)
+    is_wide = _SOURCES[nodes.dtype] == WIDE_NODES
+    if is_wide and nodes["left_cat_bitset"].any():
+        return None
     values = np.frombuffer(b"".join(value_arrays))
     if values.size != trees.values.size or not all(
         np.array_equal(nodes[name], part) for name, part in _structure(trees)
@@ -119,15 +127,18 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
     guess[splits] = _merge(statistics[left[splits]], statistics[right[splits]])
     difference = statistics.view(np.uint64) ^ guess.view(np.uint64)
     # Leaves apart from splits and byte by byte, so that the zeros lie together.
-    return difference[np.argsort(trees.feature >= 0, kind="stable")].view(np.uint8).T.tobytes()
+    order = np.argsort(trees.feature >= 0, kind="stable")
+    kinds = nodes["split_kind"][order].tobytes() if is_wide else b""  # a leaf's depends on how the tree grew
+    return difference[order].view(np.uint8).T.tobytes() + kinds
 
 
-def _unpack_trees(data: memoryview, flat: Flat) -> tuple[np.ndarray, np.ndarray]:
+def _unpack_trees(data: memoryview, flat: Flat, is_wide: bool) -> tuple[np.ndarray, np.ndarray]:
     trees = trees_of(flat)
     is_split, statistics = trees.feature >= 0, _leaf_guess(trees)
     bits, difference = statistics.view(np.uint64), np.empty(statistics.shape, np.uint64)
-    stored = np.frombuffer(data, np.uint8).reshape(-1, len(is_split)).T.copy().view(np.uint64)
-    difference[np.argsort(is_split, kind="stable")] = stored
+    stored = np.frombuffer(data, np.uint8).reshape(-1, len(is_split))
+    order = np.argsort(is_split, kind="stable")
+    difference[order] = stored[: len(stored) - is_wide].T.copy().view(np.uint64)
     bits ^= difference
     left, right = _children(trees)
     levels, reached = [], np.cumsum(trees.sizes) - trees.sizes
@@ -137,7 +148,9 @@ def _unpack_trees(data: memoryview, flat: Flat) -> tuple[np.ndarray, np.ndarray]
     for splits in reversed(levels):
         guess = _merge(statistics[left[splits]], statistics[right[splits]])
         bits[splits] = guess.view(np.uint64) ^ difference[splits]
-    nodes = np.zeros(len(is_split), _NODE)
+    nodes = np.zeros(len(is_split), _LAYOUTS[WIDE_NODES if is_wide else NODES])
+    if is_wide:
+        nodes["split_kind"][order] = stored[-1].view(np.int8)
     for name, part in _structure(trees):
         nodes[name] = part
     nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"] = statistics[:, :_VALUE].T

@@ -13,6 +13,7 @@ import pandas as pd
 from mlflow_spark_groups.compiled.layout import positions
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.boosters import Boosting, read_categories
 from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
@@ -32,6 +33,18 @@ _CLASSIFIER_LINKS = {
     "multi:softprob": Link.SOFTMAX,
     "multi:softmax": Link.SOFTMAX,
 }
+_FIELDS = """
+    attributes feature_names feature_types gradient_booster learner_model_param objective name model base_score
+    boost_from_average num_class num_feature num_target cats enc feature_segments sorted_idx gbtree_model_param
+    num_parallel_tree num_trees iteration_indptr tree_info trees base_weights categories categories_nodes
+    categories_segments categories_sizes default_left id left_children loss_changes parents right_children
+    split_conditions split_indices split_type sum_hessian tree_param num_deleted num_nodes size_leaf_vector
+    reg_loss_param scale_pos_weight pseudo_huber_param huber_slope quantile_loss_param quantile_alpha
+    poisson_regression_param max_delta_step tweedie_regression_param tweedie_variance_power
+    softmax_multiclass_param lambdarank_param lambdarank_bias_norm lambdarank_normalization ndcg_exp_gain
+    lambdarank_num_pair_per_sample lambdarank_pair_method lambdarank_score_normalization lambdarank_unbiased
+    ti+ tj-
+""".split()  # noqa: SIM905
 _DELETED = 2**31 - 1  # the feature of a node that pruning has removed
 # UBJSON's markers for numbers.
 _NUMBERS = {ord(mark): struct.Struct(f">{code}") for mark, code in zip("iUIlLdD", "bBhiqfd", strict=True)}
@@ -77,6 +90,22 @@ def _learner(booster: Any) -> dict[str, Any]:
     return _parse(bytes(booster.save_raw("ubj")))[0]["learner"]
 
 
+def _fields(saved: dict[str, Any]) -> Iterator[str]:
+    """The names in a saved model, at any depth. The first tree stands for all, and attributes are the user's."""
+    for name, value in saved.items():
+        yield name
+        if name == "trees" and value:
+            yield from _fields(value[0])
+        elif isinstance(value, dict) and name != "attributes":
+            yield from _fields(value)
+
+
+def _sorts_quantiles() -> bool:
+    from xgboost import __version__
+
+    return tuple(map(int, __version__.split(".")[:2])) > (3, 2)
+
+
 def _trees(saved: list[dict[str, Any]], outputs: Sequence[int]) -> Trees:
     if not saved:
         raise NotCompilable("the XGBoost model has no trees")
@@ -88,6 +117,8 @@ def _trees(saved: list[dict[str, Any]], outputs: Sequence[int]) -> Trees:
     )
     sizes = np.array([len(tree["left_children"]) for tree in saved])
     roots, own, is_leaf = np.cumsum(sizes) - sizes, positions(sizes), left < 0
+    if np.concatenate([tree["split_type"] for tree in saved]).max() > 1:
+        raise NotCompilable("the XGBoost model has a kind of split that the compiler does not know")
     if (~is_leaf & (np.minimum(left, right) <= own)).any():
         raise NotCompilable("the XGBoost model has trees that were rebuilt after pruning")
     kept = feature != _DELETED
@@ -204,6 +235,8 @@ class XGBoost(Boosting):
         columns = self.columns(model, table, booster.num_features())
         learner = _learner(booster)
         objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
+        if "weight_drop" in learner["gradient_booster"].get("model", ()):  # how newer releases save it
+            kind = "dart"
         if kind != "gbtree":
             raise NotCompilable(f"{name} has booster={kind!r}")
         classes = tuple(range(model.n_classes_)) if name.endswith("Classifier") else ()
@@ -211,6 +244,8 @@ class XGBoost(Boosting):
         if link is None:
             raise NotCompilable(f"{name} has the objective {objective!r}")
         base, saved = _base(learner, link), learner["gradient_booster"]["model"]
+        if objective == "reg:quantileerror" and len(base) > 1 and _sorts_quantiles():
+            raise NotCompilable(f"{name} has several quantiles, which this release of XGBoost sorts")
         if classes and (len(classes), len(base)) != ((2, 1) if link == Link.LOGISTIC else (len(base),) * 2):
             raise NotCompilable(f"{name} saw one class, or has several targets")
         if len(classes) == 2 and link == Link.SOFTMAX:
@@ -220,6 +255,13 @@ class XGBoost(Boosting):
         if best is not None and booster is not model:
             count = saved["iteration_indptr"][int(best) + 1]
         trees = _trees(saved["trees"][:count], saved["tree_info"][:count])
+        require_names("the XGBoost model", _fields(learner), set(_FIELDS))
+        require_known(booster)
+        # A parameter that is None is not passed on, so the saved model tells all there is to know.
+        parameters = vars(model) | (getattr(model, "kwargs", None) or {})
+        require_names(
+            name, (key for key, value in parameters.items() if value is not None), known_names(model)
+        )
         known = _categories(learner)
         plain = [i for i in range(len(columns)) if i not in known]
         values = tuple(columns[i] for i in plain)

@@ -266,7 +266,7 @@ def squared_error(truth, guess):
         ("LGBMClassifier", {"pred_early_stop": True}, "two", "pred_early_stop"),
         ("LGBMClassifier", {"sigmoid": 1 / 3}, "two", "sigmoid"),
         ("LGBMClassifier", {}, "one", "saw 1 of the classes"),
-        ("XGBRegressor", {"booster": "dart"}, "number", "booster='dart'"),
+        ("XGBRegressor", {"booster": "dart", "rate_drop": 0.5}, "number", "booster='dart'"),
         ("XGBRegressor", {"booster": "gblinear"}, "number", "booster='gblinear'"),
         ("XGBRegressor", {"multi_strategy": "multi_output_tree"}, "several", "multi_output_tree"),
         ("XGBClassifier", {"objective": "binary:hinge"}, "two", "'binary:hinge'"),

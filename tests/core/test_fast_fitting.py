@@ -16,7 +16,7 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from sklearn.svm import SVR
 
 from mlflow_spark_groups.training import fast
-from mlflow_spark_groups.training.fast import checked, forests, solvers
+from mlflow_spark_groups.training.fast import checked, forests, linear, solvers, unnamed
 from mlflow_spark_groups.training.fast.checked import same
 from tests.support.data import assert_close, fit_each, predict_each, sales, trained
 
@@ -130,3 +130,47 @@ def test_a_subclass_is_fitted_and_called_as_it_is():
 
     df = sales(20, 10)
     assert_close(trained(df, Doubled()).predict(df), 2 * predict_each(fit_each(df, Ridge()), df))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        RandomForestRegressor(2, monotonic_cst=np.array([-1, 0, 0, 1]), random_state=0),
+        RandomForestRegressor(2, max_samples=0.5, random_state=0),
+        Ridge(alpha=np.array([2.0])),
+        make_pipeline("passthrough", Ridge()),
+    ],
+)
+def test_odd_parameters_are_left_to_fit(estimator):
+    df = awkward(0).query("store % 5 == 4")
+    model = trained(df, estimator)
+    for key, rows in df.groupby("store"):
+        assert_close(
+            model.predict(rows), clone(estimator).fit(rows[FEATURES], rows.sales).predict(rows[FEATURES])
+        )
+        assert type(model[key]) is type(estimator)
+
+
+@pytest.mark.parametrize(
+    ("path", "make"),
+    [
+        (linear, Ridge),
+        (linear, lambda: make_pipeline(StandardScaler(), Ridge())),
+        (forests, lambda: RandomForestRegressor(random_state=0)),
+        (unnamed, SVR),
+    ],
+)
+def test_a_parameter_of_a_later_release_is_left_to_fit(path, make):
+    estimator = make()
+    assert path.knows(estimator)
+    (estimator[0] if hasattr(estimator, "steps") else estimator).trim_outliers = None
+    assert not path.knows(estimator)
+
+
+@pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
+def test_a_fast_path_that_raises_steps_aside(estimator, monkeypatch):
+    monkeypatch.setattr(checked, "SAVING", 60)
+    monkeypatch.delattr(solvers, "_ridge")
+    monkeypatch.delattr(forests, "get_tags")
+    df = sales(30, 20)
+    assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
+import pandas as pd
 from sklearn.pipeline import Pipeline
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import Builder, Head
 from mlflow_spark_groups.frameworks.base import Framework, Table
-from mlflow_spark_groups.frameworks.sklearn import boosting, linear, trees
+from mlflow_spark_groups.frameworks.known import require_known
+from mlflow_spark_groups.frameworks.sklearn import boosting, linear, nulls, trees
 from mlflow_spark_groups.frameworks.sklearn.tables import check_fit
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformers
+from mlflow_spark_groups.frameworks.wrappers import first_reader
 
 HEADS = {**linear.HEADS, **trees.HEADS, **boosting.HEADS}
 SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
@@ -39,6 +42,7 @@ class ScikitLearn(Framework):
                 table = table if table.names is None else Table(table.columns, None)  # it gets an array
             table = compile_transformers(model.steps[:-1], builder, table)
         if (inner := _inner(model)) is not None:
+            require_known(model)
             return frameworks.of(inner).compile(inner, builder, table)
         if not kind.__module__.startswith("sklearn.") or kind.__name__ not in HEADS:
             return super().compile(model, builder, table)
@@ -47,6 +51,16 @@ class ScikitLearn(Framework):
 
     def last_step(self, model: Any) -> Any:
         return model if (inner := _inner(model)) is None else self.last_step(inner)
+
+    def null_spellings(self, model: Any) -> dict[str, str]:
+        return nulls.null_spellings(model, self.features(model) or [])
+
+    def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:
+        last = self.last_step(model)
+        is_booster = frameworks.of(last).kind in ("lightgbm", "xgboost")
+        if is_booster and last is first_reader(model) and method in ("predict", "predict_proba"):
+            return frameworks.of(last).call(last, rows, method)  # which restores its pandas categories
+        return super().call(model, rows, method)
 
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
         return super().dump(self._toggle_echoes(model, flat), flat, seen)

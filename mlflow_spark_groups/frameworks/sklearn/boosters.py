@@ -63,7 +63,7 @@ class Boosting(Framework):
             raise NotCompilable(f"{name} names its columns otherwise")
         return list(numbers(model, table))
 
-    def predict(self, model: Any, rows: pd.DataFrame, method: str, settings: Mapping[str, Any]) -> Any:
+    def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:
         """Whether a column is a pandas category is lost in Spark and JSON, so the model decides."""
         if not hasattr(model, method):
             raise InputError(f"{type(model).__name__} has no {method}. Use method='predict'.")

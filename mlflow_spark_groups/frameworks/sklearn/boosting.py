@@ -11,6 +11,7 @@ import numpy as np
 
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Trees
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known import require_names
 from mlflow_spark_groups.frameworks.sklearn.tables import numbers
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformer
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32, join_trees
@@ -21,6 +22,21 @@ _LINKS = {
     "LogitLink": Link.LOGISTIC,
     "HalfLogitLink": Link.LOGISTIC,
     "MultinomialLogit": Link.SOFTMAX,
+}
+_PREDICTOR = {"nodes", "binned_left_cat_bitsets", "raw_left_cat_bitsets"}
+_NODE_FIELDS = {
+    *(
+        "value",
+        "count",
+        "feature_idx",
+        "num_threshold",
+        "missing_go_to_left",
+        "left",
+        "right",
+        "gain",
+        "depth",
+    ),
+    *("is_leaf", "bin_threshold", "is_categorical", "bitset_idx"),
 }
 _RAREST_CLASS = 1e-6  # scikit-learn clips smaller shares, at a bound that depends on its release
 
@@ -85,6 +101,8 @@ def _histogram(model: Any, builder: Builder, table: Table) -> Head:
         table = Table(coded.columns + plain.columns, None)
     predictors = [predictor for stage in model._predictors for predictor in stage]
     nodes = np.frombuffer(b"".join(predictor.nodes for predictor in predictors), predictors[0].nodes.dtype)
+    require_names("a tree", vars(predictors[0]), _PREDICTOR)
+    require_names("a tree's node", nodes.dtype.names or (), _NODE_FIELDS)
     sizes = np.array([len(predictor.nodes) for predictor in predictors])
     is_leaf = nodes["is_leaf"] > 0
     by_category = np.flatnonzero((nodes["is_categorical"] > 0) & ~is_leaf)

@@ -67,7 +67,7 @@ def _one_hot(encoder: Any, builder: Builder, table: Table) -> Table:
         place = np.arange(codes.max() + 1)  # of each code, among the columns that are kept
         if dropped is not None and dropped[i] is not None:
             place = np.where(place == dropped[i], _NO_COLUMN, place - (place > dropped[i]))
-        if encoder.handle_unknown in ("error", "warn"):  # the encoder itself must raise or warn
+        if encoder.handle_unknown not in ("ignore", "infrequent_if_exist"):  # the encoder raises or warns
             unknown = REFUSE
         elif encoder.handle_unknown == "infrequent_if_exist" and grouping is not None:
             unknown = place[-1]

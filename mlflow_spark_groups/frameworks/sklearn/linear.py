@@ -36,8 +36,8 @@ def _regressor(model: Any, builder: Builder, table: Table) -> Head:
 
 
 def _generalized(model: Any, builder: Builder, table: Table) -> Head:
-    is_log = type(model._base_loss.link).__name__ == "LogLink"
-    return _head(model, builder, table, Link.EXP if is_log else Link.IDENTITY)
+    links = {"LogLink": Link.EXP, "IdentityLink": Link.IDENTITY}
+    return _head(model, builder, table, links[type(model._base_loss.link).__name__])
 
 
 def _logistic(model: Any, builder: Builder, table: Table) -> Head:

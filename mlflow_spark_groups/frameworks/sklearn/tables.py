@@ -7,6 +7,7 @@ from typing import Any
 
 from mlflow_spark_groups.compiled.program import Builder, Columns, NotCompilable, Require
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known import require_known
 
 
 class Form(Flag):
@@ -44,7 +45,8 @@ def form_of(table: Table) -> Form:
 
 
 def check_fit(step: Any, table: Table) -> None:
-    """Make sure that a step was fitted on these columns, in this order."""
+    """Make sure that a step was fitted on these columns, in this order, and holds nothing unknown."""
+    require_known(step)
     name, fitted = type(step).__name__, getattr(step, "feature_names_in_", None)
     if not hasattr(step, "n_features_in_"):
         raise NotCompilable(f"{name} is not fitted")

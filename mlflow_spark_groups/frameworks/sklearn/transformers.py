@@ -7,6 +7,7 @@ from typing import Any
 
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Rounding
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known import require_known
 from mlflow_spark_groups.frameworks.sklearn import encoders, imputer, scalers
 from mlflow_spark_groups.frameworks.sklearn.tables import Form, check_fit, form_of, operands, output
 
@@ -24,7 +25,9 @@ def compile_transformer(step: Any, builder: Builder, table: Table) -> Table:
     kind = type(step)
     if not kind.__module__.startswith("sklearn.") or kind.__name__ not in STEPS:
         raise NotCompilable(f"{kind.__name__} has no compiled form")
-    if kind.__name__ not in ("Pipeline", "FunctionTransformer"):  # these need not know their inputs
+    if kind.__name__ in ("Pipeline", "FunctionTransformer"):  # these need not know their inputs
+        require_known(step)
+    else:
         check_fit(step, table)
     return STEPS[kind.__name__](step, builder, table)
 

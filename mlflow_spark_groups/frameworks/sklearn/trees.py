@@ -20,13 +20,35 @@ from mlflow_spark_groups.compiled.program import (
     Trees,
 )
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known import require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of, numbers
+
+_STATE = {"max_depth", "node_count", "nodes", "values"}
+_NODE_FIELDS = {
+    *(
+        "left_child",
+        "right_child",
+        "feature",
+        "threshold",
+        "missing_go_to_left",
+        "impurity",
+        "n_node_samples",
+    ),
+    *("weighted_n_node_samples", "split_kind", "left_cat_bitset"),
+}
 
 
 def join_trees(estimators: Sequence[Any]) -> Trees:
     """The nodes of fitted tree estimators, all adding to the first score."""
     states = [estimator.tree_.__getstate__() for estimator in estimators]
     nodes = np.frombuffer(b"".join(state["nodes"] for state in states), states[0]["nodes"].dtype)
+    require_known(first := estimators[0])
+    require_names("a tree", states[0], _STATE)
+    require_names("a tree's node", fields := nodes.dtype.names or (), _NODE_FIELDS)
+    if getattr(first, "is_categorical_", None) is not None:
+        raise NotCompilable("the trees have categorical features")
+    if "split_kind" in fields and nodes["split_kind"][nodes["left_child"] >= 0].any():
+        raise NotCompilable("a tree has a split that is not a threshold")
     return Trees(
         sizes=np.array([state["node_count"] for state in states]),
         outputs=np.zeros(len(states), np.int64),

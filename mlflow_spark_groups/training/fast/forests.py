@@ -20,25 +20,36 @@ from sklearn.ensemble import (
 )
 from sklearn.utils import get_tags
 
+from mlflow_spark_groups.frameworks.known import known_names, require_known
 from mlflow_spark_groups.metrics import measure
 
 _FORESTS = (RandomForestRegressor, RandomForestClassifier, ExtraTreesRegressor, ExtraTreesClassifier)
 _CRITERIA = ("squared_error", "absolute_error", "friedman_mse", "gini", "entropy", "log_loss")
-_UNSUPPORTED = ("max_samples", "class_weight", "monotonic_cst", "warm_start", "verbose")
+_UNSUPPORTED = (
+    "max_samples",
+    "class_weight",
+    "monotonic_cst",
+    "warm_start",
+    "verbose",
+    "categorical_features",
+)
 _CACHED_DRAWS = 1 << 15  # rows times trees
 
 
 def knows(estimator: Any) -> bool:
     return (
         type(estimator) in _FORESTS
+        and vars(estimator).keys() <= known_names(estimator)
         and isinstance(estimator.random_state, int)
         and isinstance(estimator.oob_score, bool)
+        and isinstance(estimator.criterion, str)
         and estimator.criterion in _CRITERIA
-        and not any(
-            getattr(estimator, name) is not None and getattr(estimator, name) not in (False, 0)
-            for name in _UNSUPPORTED
-        )
+        and all(_is_off(getattr(estimator, name, None)) for name in _UNSUPPORTED)
     )
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or (isinstance(value, int) and not value)
 
 
 def _copy(estimator: Any, **attributes: Any) -> Any:
@@ -50,13 +61,19 @@ def _copy(estimator: Any, **attributes: Any) -> Any:
 class Shortcut:
     def __init__(self, estimator: Any, pattern: Any) -> None:
         self._pattern, self._random = pattern, np.random.RandomState()
+        self._tree: Any = None
+
+    def _prepare(self, pattern: Any) -> None:
+        """Run by the first call, since an exception there only leaves the group to ``fit``."""
         first = pattern.estimators_[0]
-        self._tree, tags = type(first)(**first.get_params()), get_tags(first)
-        self._tree.__sklearn_tags__ = lambda: tags  # a fit would build them four times
+        require_known(pattern)  # its other attributes are copied to every group's forest
+        tree, tags = type(first)(**first.get_params()), get_tags(first)
+        tree.__sklearn_tags__ = lambda: tags  # a fit would build them four times
         # The wrapper only checks parameters, as the first fit did.
         self._fit = inspect.unwrap(type(first).fit)
         self._seeds = [tree.random_state for tree in pattern.estimators_]
         self._cached_draws = lru_cache(256)(self._draws)
+        self._tree = tree
 
     def _draws(self, rows: int) -> list[np.ndarray]:
         """For each tree, how often it draws each row."""
@@ -67,6 +84,8 @@ class Shortcut:
         return counts
 
     def __call__(self, X: np.ndarray, y: np.ndarray) -> Any:
+        if self._tree is None:
+            self._prepare(self._pattern)
         pattern, rows, X = self._pattern, len(y), np.ascontiguousarray(X, np.float32)
         if not np.isfinite(X.sum()) or rows * len(self._seeds) > 1 << 24:
             return None

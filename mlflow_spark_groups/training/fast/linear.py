@@ -18,7 +18,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import Pipeline
 
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.frameworks.arrays import ignores_names
+from mlflow_spark_groups.frameworks.known import known_names
 from mlflow_spark_groups.pack.writer import Part
 from mlflow_spark_groups.training.fast import solvers, unnamed
 from mlflow_spark_groups.training.fast.checked import CheckedFitter, same
@@ -36,11 +36,14 @@ def _steps(estimator: Any) -> list[Any]:
 
 
 def knows(estimator: Any) -> bool:
-    *scalers, model = _steps(estimator)
-    if not ignores_names(estimator) or type(model) not in (LinearRegression, Ridge) or model.positive:
+    steps = _steps(estimator)
+    if not steps or not unnamed.knows(estimator) or not all(vars(s).keys() <= known_names(s) for s in steps):
+        return False
+    *scalers, model = steps
+    if type(model) not in (LinearRegression, Ridge) or model.positive:
         return False
     if type(model) is Ridge and not (
-        model.solver in ("auto", "cholesky") and np.ndim(model.alpha) == 0 and model.alpha > 0
+        model.solver in ("auto", "cholesky") and isinstance(model.alpha, int | float) and model.alpha > 0
     ):
         return False
     return len(scalers) < 2 and all(type(scaler) in solvers.SCALERS for scaler in scalers)
@@ -106,11 +109,14 @@ class LinearFitter(CheckedFitter):
         matrix, y = rows.matrix, rows.truth
         if matrix is None or matrix.dtype.char in "ef?" or y.dtype.char in "ef":  # not fitted in float64
             return super().fit(rows)
-        pieces = self._stamp_all(
-            rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
-        )
-        if pieces and not self._matches(rows, *pieces[self._stamped % len(pieces)]):
+        try:
+            pieces = self._stamp_all(
+                rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
+            )
+            self._trusted = not pieces or self._matches(rows, *pieces[self._stamped % len(pieces)])
+        except Exception:  # `fit` either works, or gives the error that users know
             self._trusted = False
+        if not self._trusted:
             return super().fit(rows)
         rest = np.setdiff1d(
             np.arange(len(rows)), np.concatenate([[], *(groups for _, groups in pieces)]), assume_unique=True
