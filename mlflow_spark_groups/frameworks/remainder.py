@@ -75,13 +75,14 @@ def load(data: bytes, flat: Flat) -> Any:
     return pickling.loads(data[stream_at : stream_at + stream_size], buffers)
 
 
-def _structure(trees: Trees) -> Iterator[tuple[str, np.ndarray]]:
+def _structure(trees: Trees, is_wide: bool) -> Iterator[tuple[str, np.ndarray]]:
     is_leaf = trees.feature < 0
     yield "left_child", trees.left
     yield "right_child", trees.right
     yield "feature", np.where(is_leaf, _UNDEFINED, trees.feature)
     yield "threshold", np.where(is_leaf, _UNDEFINED, trees.threshold)
-    yield "missing_go_to_left", trees.missing_left
+    if not is_wide:
+        yield "missing_go_to_left", trees.missing_left
 
 
 def _children(trees: Trees) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +118,7 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
         return None
     values = np.frombuffer(b"".join(value_arrays))
     if values.size != trees.values.size or not all(
-        np.array_equal(nodes[name], part) for name, part in _structure(trees)
+        np.array_equal(nodes[name], part) for name, part in _structure(trees, is_wide)
     ):
         return None
     known = (nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"])
@@ -128,8 +129,10 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
     difference = statistics.view(np.uint64) ^ guess.view(np.uint64)
     # Leaves apart from splits and byte by byte, so that the zeros lie together.
     order = np.argsort(trees.feature >= 0, kind="stable")
-    kinds = nodes["split_kind"][order].tobytes() if is_wide else b""  # a leaf's depends on how the tree grew
-    return difference[order].view(np.uint8).T.tobytes() + kinds
+    planes = list(difference[order].view(np.uint8).T)
+    if is_wide:  # at a leaf, these two depend on how the tree was grown
+        planes += [nodes["split_kind"][order], (nodes["missing_go_to_left"] ^ trees.missing_left)[order]]
+    return b"".join(plane.tobytes() for plane in planes)
 
 
 def _unpack_trees(data: memoryview, flat: Flat, is_wide: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -138,7 +141,7 @@ def _unpack_trees(data: memoryview, flat: Flat, is_wide: bool) -> tuple[np.ndarr
     bits, difference = statistics.view(np.uint64), np.empty(statistics.shape, np.uint64)
     stored = np.frombuffer(data, np.uint8).reshape(-1, len(is_split))
     order = np.argsort(is_split, kind="stable")
-    difference[order] = stored[: len(stored) - is_wide].T.copy().view(np.uint64)
+    difference[order] = stored[: -2 if is_wide else None].T.copy().view(np.uint64)
     bits ^= difference
     left, right = _children(trees)
     levels, reached = [], np.cumsum(trees.sizes) - trees.sizes
@@ -150,8 +153,9 @@ def _unpack_trees(data: memoryview, flat: Flat, is_wide: bool) -> tuple[np.ndarr
         bits[splits] = guess.view(np.uint64) ^ difference[splits]
     nodes = np.zeros(len(is_split), _LAYOUTS[WIDE_NODES if is_wide else NODES])
     if is_wide:
-        nodes["split_kind"][order] = stored[-1].view(np.int8)
-    for name, part in _structure(trees):
+        nodes["split_kind"][order] = stored[-2].view(np.int8)
+        nodes["missing_go_to_left"][order] = stored[-1] ^ trees.missing_left[order]
+    for name, part in _structure(trees, is_wide):
         nodes[name] = part
     nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"] = statistics[:, :_VALUE].T
     return nodes, np.ascontiguousarray(statistics[:, _VALUE:])

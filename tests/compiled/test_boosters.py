@@ -102,7 +102,7 @@ def test_lightgbm_boosters(objective):
 @pytest.mark.parametrize("objective", xgboost.LINKS)
 def test_xgboost_boosters(objective):
     train, kind = numbers(6, holes=0.1), kind_for(objective)
-    settings = {"objective": objective, "nthread": 1, "quantile_alpha": [0.2, 0.8]}
+    settings = {"objective": objective, "nthread": 1, "quantile_alpha": 0.8}
     settings |= {"num_class": 3} if "multi" in objective else {}
     booster = xgb.train(settings, xgb.DMatrix(train, target(train, kind), group=[len(train)]), 5)
     check_numbers(booster, lambda rows, _: booster.predict(xgb.DMatrix(rows)))

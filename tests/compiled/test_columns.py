@@ -56,6 +56,7 @@ def test_a_wrapped_booster_gets_its_categories_back():
 def test_statsmodels_binds_by_name():
     sm, train = pytest.importorskip("statsmodels.api"), numbers(0)
     named, slim = sm.OLS(Y, train).fit(), sm.OLS(Y, train).fit()
+    assert list(slim.params.index) == list(train)
     slim.remove_data()
     for model in (named, slim, sm.OLS.from_formula("y ~ b + np.exp(a)", train.assign(y=Y)).fit()):
         assert (predict(model, train.iloc[:, ::-1]) == model.predict(train)).all()

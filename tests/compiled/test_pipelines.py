@@ -258,7 +258,8 @@ def test_a_pipeline_that_starts_with_passthrough_is_not_bound_by_position():
     train = numbers(26)
     model = fit(train, "passthrough", make_column_transformer((StandardScaler(), ["a"])), Ridge())
     Compiled(model, train).check(train)
-    assert "otherwise" in oracle.reason(model, train[["d", "c", "b", "a"]])
+    turned = train[["d", "c", "b", "a"]]
+    Compiled(model, turned, own=lambda rows, _: model.predict(rows[list(train)])).check(turned)
 
 
 def test_pandas_output_as_a_global_setting():
