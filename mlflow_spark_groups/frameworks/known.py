@@ -88,7 +88,7 @@ _LIGHTGBM = """
     eval_metric fitted_ importance_type learning_rate max_depth min_child_samples min_child_weight
     min_split_gain n_estimators name_valid_sets num_leaves objective pandas_categorical params reg_alpha
     reg_lambda silent subsample subsample_for_bin subsample_freq train_set train_set_version valid_sets
-    verbose_eval
+    verbose_eval is_provide_training_metric is_training_metric metric_freq output_freq save_binary task
 """
 _XGBOOST = """
     _Booster alpha base_score best_iteration best_score booster callbacks colsample_bylevel colsample_bynode
