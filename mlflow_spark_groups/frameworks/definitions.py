@@ -92,6 +92,19 @@ class Globals:
     function: FunctionType
 
 
+_NAMED = (type, FunctionType, ModuleType, _CACHED)
+_SPECIAL: tuple[Any, ...] = (
+    *_NAMED,
+    CodeType,
+    Namespace,
+    Globals,
+    CellType,
+    type(os.environ),
+    TypeVar,
+    NewType,
+)
+
+
 class CodePickler(cloudpickle.Pickler):
     """Names what a library or ``code_paths`` holds, and stores any other code."""
 
@@ -109,15 +122,17 @@ class CodePickler(cloudpickle.Pickler):
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | FunctionType | ModuleType | _CACHED):
+        if not isinstance(obj, _SPECIAL):
+            return NotImplemented
+        if isinstance(obj, _NAMED):
             return self._reduce_named(obj)
         if isinstance(obj, CodeType | Namespace | Globals):
             return self.reduce_code(obj)
         if isinstance(obj, CellType):
             state = {"cell_contents": value for value in contents(obj)}  # noqa: B035
             return CellType, (), (state, None), None, None, restoring.set_attributes
-        if obj is os.environ:
-            return getattr, (os, "environ")
+        if obj is os.environ or obj is os.environb:
+            return getattr, (os, "environ" if obj is os.environ else "environb")
         if isinstance(obj, TypeVar) and not is_library(obj.__module__):
             limits = obj.__bound__, obj.__constraints__, obj.__covariant__, obj.__contravariant__
             return _make_typevar, (obj.__name__, *limits, None)

@@ -55,19 +55,24 @@ def package_archive() -> bytes:
     return archive([Path(bootstrap.__file__).parent])
 
 
+def packages_folder() -> Path:
+    """Each mounted zip is a file in this folder on the path, so that joblib's child processes can import it."""
+    folder = bootstrap.private_folder() / "packages"
+    folder.mkdir(exist_ok=True)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return folder
+
+
 def mount(zipped: bytes) -> ModuleType:
     """A package that holds a zip's modules. It is named after the zip's bytes, so versions never meet."""
     name = PREFIX + digest(zipped)
     if name not in mounted:
-        # The package is a file on the path, so that joblib's child processes can import it too.
-        folder = bootstrap.private_folder() / "packages"
-        folder.mkdir(exist_ok=True)
+        folder = packages_folder()
         draft = folder / f"{uuid.uuid4().hex}.draft"
         source = f"from {__name__} import adopt\nadopt(__name__, {str(bootstrap.unpack(zipped))!r})\n"
         draft.write_text(source, encoding="utf-8")
         draft.replace(folder / f"{name}.py")
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
         importlib.invalidate_caches()
         mounted[name] = zipped
     return importlib.import_module(name)

@@ -58,6 +58,7 @@ def run(
 ) -> Iterator[Any]:
     with environment.applied(settings):
         environment.prepare_home()
+        code.packages_folder()  # child processes that this task starts may serve a later job's code_paths
         with restoring.Scope(definitions, archives.get).entered():
             function = pickle.loads(task)
         yield from function(batches)
