@@ -14,6 +14,10 @@ class InputError(GroupsError, ValueError):
     """An argument or a column cannot be used as given."""
 
 
+class UnusableModelError(InputError):
+    """What one model showed rules out the whole job, so it does not count as that group's failure."""
+
+
 class UnknownGroupError(GroupsError, KeyError):
     """No model answers for a key."""
 

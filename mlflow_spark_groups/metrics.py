@@ -26,18 +26,21 @@ def measure(
     classify: bool,
     sizes: Sequence[int] | np.ndarray | None = None,
     weights: np.ndarray | None = None,
+    binary: bool | None = None,
 ) -> dict[str, np.ndarray]:
     """One value per group for each metric, as scikit-learn defines it. Groups are runs of ``sizes`` rows.
 
-    Several targets are averaged. Precision, recall and F1 are those of the class 1 (or True) where a
-    group's labels are all 0 or 1, and macro averages otherwise. A group without rows gets NaN.
+    Several targets are averaged. Precision, recall and F1 are those of the class 1 (or True) if ``binary``,
+    and macro averages otherwise. By default that is whether all of ``truth`` is 0 or 1. A group without rows
+    gets NaN.
     """
     sizes = np.asarray([len(truth)] if sizes is None else sizes)
     group = np.repeat(np.arange(len(sizes)), sizes)
     weights = np.ones(len(truth)) if weights is None else weights
     with np.errstate(all="ignore"):
         if classify:
-            return _classification(truth, predicted, group, len(sizes), weights)
+            binary = set(pd.unique(truth).tolist()) <= {0, 1} if binary is None else binary
+            return _classification(truth, predicted, group, len(sizes), weights, binary)
         shape = (len(truth), truth.shape[1] if truth.ndim > 1 else 1)
         pairs = zip(truth.reshape(shape).T, predicted.reshape(shape).T, strict=True)
         scores = [_regression(y.astype(float), p.astype(float), group, sizes, weights) for y, p in pairs]
@@ -65,7 +68,7 @@ def _regression(
 
 
 def _classification(
-    truth: np.ndarray, predicted: np.ndarray, group: np.ndarray, count: int, weights: np.ndarray
+    truth: np.ndarray, predicted: np.ndarray, group: np.ndarray, count: int, weights: np.ndarray, binary: bool
 ) -> dict[str, np.ndarray]:
     both = (
         [truth, predicted]
@@ -80,11 +83,7 @@ def _classification(
     right = np.bincount(true_cell, hits, len(cells))
     actual, claimed = (np.bincount(cell, weights, len(cells)) for cell in (true_cell, predicted_cell))
     owner, label = np.divmod(cells, max(len(labels), 1))
-    is_zero, is_one = (
-        np.array([own is not pd.NA and own == value for own in labels], bool)[label] for value in (0, 1)
-    )
-    binary = np.bincount(owner, ~(is_zero | is_one), count) == 0
-    counted = is_one | ~binary[owner]
+    counted = np.array([not binary or (name is not pd.NA and name == 1) for name in labels], bool)[label]
     total = np.bincount(group, weights, count)
 
     def average(denominator: np.ndarray) -> np.ndarray:

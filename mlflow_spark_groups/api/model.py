@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.api import provenance
 from mlflow_spark_groups.errors import InputError, UnknownGroupError
 from mlflow_spark_groups.flavor.mlmodel import open_pack
 from mlflow_spark_groups.pack import keys as keyed
@@ -20,6 +21,7 @@ from mlflow_spark_groups.pack.groups import FIELDS, METRIC
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import models, results, routing
+from mlflow_spark_groups.storage.redaction import redact
 
 _LEADING = ("status", "rows")
 _HIDDEN = ("level", "entry", "fingerprint")
@@ -36,12 +38,19 @@ def load_model(model_uri: str | os.PathLike[str]) -> GroupedModel:
     model_uri : str or path
         A local path, a ``models:/`` or ``runs:/`` URI, or any artifact URI.
     """
-    return GroupedModel(open_pack(model_uri))
+    return GroupedModel(open_pack(model_uri), os.fspath(model_uri))
 
 
 def pack_of(model: Any) -> Pack:
     """The pack behind a loaded model, a URI or what `train` returned."""
     return model._pack if isinstance(model, GroupedModel) else open_pack(getattr(model, "model_uri", model))
+
+
+def uri_of(model: Any) -> str:
+    """The URI by which the user knows a pack, without any password in it."""
+    return redact(
+        model._uri if isinstance(model, GroupedModel) else os.fspath(getattr(model, "model_uri", model))
+    )
 
 
 class GroupedModel(Mapping[Any, Any]):
@@ -51,8 +60,8 @@ class GroupedModel(Mapping[Any, Any]):
     without key columns has the one key ``()``. Failed and rejected groups are only in :attr:`groups`.
     """
 
-    def __init__(self, pack: Pack) -> None:
-        self._pack = pack
+    def __init__(self, pack: Pack, uri: str = "") -> None:
+        self._pack, self._uri = pack, uri
 
     def __repr__(self) -> str:
         return f"<GroupedModel: {len(self):,} models by {self.group_by}, on {self.features}>"
@@ -96,11 +105,16 @@ class GroupedModel(Mapping[Any, Any]):
             return False
 
     def __getitem__(self, key: Any) -> Any:
-        return models.load(self._pack, self._entry(key, whole=True))
+        return self._load(self._entry(key, whole=True))
 
     def fallback(self, *prefix: Any) -> Any:
         """The fallback model of a key's first values; with none, the global one."""
-        return models.load(self._pack, self._entry(prefix, whole=False))
+        return self._load(self._entry(prefix, whole=False))
+
+    def _load(self, entry: int) -> Any:
+        model = models.load(self._pack, entry)
+        provenance.remember(model, self._pack, entry)
+        return model
 
     def _entry(self, key: Any, whole: bool) -> int:
         columns, count = self._pack.spec.keys, len(key) if isinstance(key, tuple) else 1

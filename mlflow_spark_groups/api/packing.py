@@ -107,7 +107,7 @@ def _prepare(
 
     def build(store: Store) -> Draft:
         with code.named(archive):
-            (whole,) = store_shards(collector.collect(pairs), store)
+            whole = collector.store(pairs, store)
             return drafts.draft(collector.spec, whole, functions, archive, collector.facts)
 
     return build, options, passed_on

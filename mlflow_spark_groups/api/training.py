@@ -10,7 +10,7 @@ import mlflow
 from mlflow.models.model import ModelInfo
 
 from mlflow_spark_groups.api import drafts
-from mlflow_spark_groups.api.model import pack_of
+from mlflow_spark_groups.api.model import pack_of, uri_of
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks import masking
 from mlflow_spark_groups.internals.models import no_autologging
@@ -18,10 +18,10 @@ from mlflow_spark_groups.pack import code
 from mlflow_spark_groups.pack.columns import Names, names
 from mlflow_spark_groups.pack.writer import Draft
 from mlflow_spark_groups.spark import reach
-from mlflow_spark_groups.spark.frames import is_spark
+from mlflow_spark_groups.spark.frames import ignores_case, is_spark
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import outcome, pandas, retraining, spark, sparkml
-from mlflow_spark_groups.training.job import Job, Options, Roles, plan
+from mlflow_spark_groups.training.job import Job, Options, Roles, plan, with_arrays_spread, with_label_kind
 
 
 def train(
@@ -98,27 +98,26 @@ def train(
     driver = spark if is_spark(df) else pandas
     calling, functions = drafts.take_calling(arguments, on_unknown)
     options, logging = saving.split_arguments(arguments, logging=True)
-    roles = Roles.assign(list(df.columns), group_by, target, features, order_by, weight)
-    data, schema, loose = driver.prepare(df, roles)
+    roles = Roles.assign(
+        list(df.columns), group_by, target, features, order_by, weight, driver is spark and ignores_case(df)
+    )
+    data, schema, dtypes = driver.prepare(df, roles)
     earlier = None if base is None else pack_of(base)
     fitting = Options(test_size, bool(refit), gate, max_rows, seed, bool(train_metrics))
     archive = code.archive(options.code_paths) if options.code_paths else None
     with code.named(archive):
-        job = plan(schema, loose, roles, estimator, fitting, calling, functions, max_failed, bool(fallback))
-    if job.fits_on_jvm:
-        job = sparkml.adapt(data, job)
-    job = replace(job, progress=progress, user_code=archive)
+        job = plan(schema, dtypes, roles, estimator, fitting, calling, functions, max_failed, bool(fallback))
+    job = sparkml.adapt(data, job) if job.fits_on_jvm else with_arrays_spread(data, driver, job)
+    job = replace(with_label_kind(data, driver, job), progress=progress, user_code=archive)
     if earlier:
-        retraining.check_base(job, earlier)
         source = reach.for_executors(df.sparkSession, earlier) if driver is spark else reach.Source(earlier)
-        has_fallbacks = job.fallback or bool(earlier.manifest.counts["fallbacks"])
-        job = replace(job, base=source, allow_fewer_rows=allow_fewer_rows, fallback=has_fallbacks)
-    facts, summary = _facts(job), dict[str, float]()
+        job = retraining.with_base(data, driver, replace(job, allow_fewer_rows=allow_fewer_rows), source)
+    facts, summary = _facts(job) | ({"base": uri_of(base)} if earlier else {}), dict[str, float]()
 
     def build(store: Store) -> Draft:
         with no_autologging(), code.named(archive):
-            whole = outcome.fit_all(data, driver, replace(job, store=store))
-            made = drafts.draft(job.spec, whole, functions, job.user_code, facts, earlier)
+            spec, whole = outcome.fit_all(data, driver, replace(job, store=store))
+            made = drafts.draft(spec, whole, functions, job.user_code, facts, earlier)
         summary.update(outcome.summary(made.groups, len(job.spec.keys)))
         return made
 

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
+from mlflow_spark_groups.columns.column import Column
+from mlflow_spark_groups.columns.conversion import from_arrow, to_moments
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
-from mlflow_spark_groups.flavor.mlmodel import locate, open_pack
+from mlflow_spark_groups.flavor.mlmodel import locate
 from mlflow_spark_groups.internals import workers
-from mlflow_spark_groups.internals.models import is_evaluating, is_serving, skip_input_check
+from mlflow_spark_groups.internals.models import is_evaluating, is_serving, take_over_input_checks
+from mlflow_spark_groups.pack.columns import locate as locate_columns
 from mlflow_spark_groups.pack.columns import names
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.results import outputs_of
 from mlflow_spark_groups.scoring.routing import score
+from mlflow_spark_groups.spark.frames import python_zone
+from mlflow_spark_groups.spark.threads import task_threads
 from mlflow_spark_groups.storage.environment import prepare_home
 
 
 def load(path: str) -> PackAsPyfunc:
     """Cheap, because ``spark_udf`` may call it once per task: what was read stays in the process's cache."""
-    if workers.task_context() is None:
-        return PackAsPyfunc(open_pack(path))
-    prepare_home()
-    skip_input_check()  # the pack checks its columns itself
+    if in_task := workers.task_context():
+        prepare_home()
     store, checksum = locate(path)
     pack = Pack.open(store, checksum)
-    # Each spark_udf has its own copy of the same pack.
-    return PackAsPyfunc(Pack(store, pack.manifest, checksum))
+    take_over_input_checks([column.name for column in pack.spec.inputs if column.holds_text])
+    # Each spark_udf has its own copy of the same pack, and they share what the process has read.
+    return PackAsPyfunc(Pack(store, pack.manifest, checksum) if in_task else pack)
 
 
 class PackAsPyfunc:
@@ -37,7 +43,8 @@ class PackAsPyfunc:
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> Any:
         try:
-            return self._predict(model_input, (params or {}).get("on_unknown"))
+            with task_threads():
+                return self._predict(model_input, (params or {}).get("on_unknown"))
         except GroupsError as error:
             if is_serving():  # the server hides the text of any other exception
                 raise MlflowException.invalid_parameter_value(str(error)) from error
@@ -50,9 +57,7 @@ class PackAsPyfunc:
                 "This model needs all the rows of a group at once and in order, and spark_udf hands it batches. "
                 "Use load_model(uri).transform(df)."
             )
-        for column in spec.inputs:
-            if column.type == "instant" and column.name in model_input:
-                model_input = model_input.assign(**{column.name: self._with_zone(model_input[column.name])})
+        model_input = self._as_frame(model_input)
         scores = score(self._pack, model_input, spec.method, on_unknown)
         if self._on_spark and (scores.levels < 0).any() and any(v.dtype.kind != "f" for v in scores.values):
             raise ScoringError(
@@ -68,20 +73,43 @@ class PackAsPyfunc:
         columns = {name: list(own) if own.ndim > 1 else own for name, own in arrays.items()}
         return pd.DataFrame(columns, model_input.index)
 
-    def _with_zone(self, times: pd.Series) -> pd.Series:
-        """Restore the zone that Spark strips, or read the one that JSON spells out."""
-        if pd.api.types.infer_dtype(times) == "string":
-            stamps = [pd.Timestamp(text) for text in times]
-            if all(stamp is pd.NaT or stamp.tz for stamp in stamps):
-                return pd.Series(pd.to_datetime(stamps, utc=True), times.index)
-        elif not pd.api.types.is_datetime64_dtype(times) or times.isna().all():
-            return times
-        elif zone := self._on_spark and workers.session_time_zone():
-            zoned = times.dt.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
-            if zoned.count() == times.count():
-                return zoned
-            times = times[zoned.isna()]
+    def _as_frame(self, given: Any) -> pd.DataFrame:
+        """Undo what MLflow's interfaces do to names and to time."""
+        spec = self._pack.spec
+        if isinstance(given, Mapping) and all(map(np.isscalar, given.values())):
+            given = [given]
+        rows = pd.DataFrame(given) if isinstance(given, Mapping | list) else given
+        if not isinstance(rows, pd.DataFrame):
+            return rows
+        if self._on_spark and workers.task_setting("spark.sql.caseSensitive") != "true":
+            wanted = names(spec.inputs)
+            if not set(wanted) <= set(rows.columns):
+                rows = rows.iloc[:, locate_columns(wanted, list(rows.columns), ignore_case=True)].set_axis(
+                    wanted, axis=1
+                )
+        for column in spec.inputs:
+            if column.type not in ("date", "timestamp", "instant") or column.name not in rows:
+                continue
+            times, is_key = rows[column.name], column in spec.keys
+            if is_key and pd.api.types.infer_dtype(times) == "string":  # as JSON and CSV send them
+                times = pd.Series(from_arrow(to_moments(times, column)), rows.index)
+            elif column.type == "instant" and self._on_spark and pd.api.types.is_datetime64_dtype(times):
+                times = _in_session_zone(times, column, is_key)
+            rows = rows.assign(**{column.name: times})
+        return rows
+
+
+def _in_session_zone(times: pd.Series, column: Column, is_key: bool) -> pd.Series:
+    """Restore the zone that Spark strips, unless the models want the very local time that it sends."""
+    zone = python_zone(workers.session_time_zone() or "")
+    if times.isna().all() or (
+        zone == column.zone and not is_key and isinstance(column.pandas_dtype, np.dtype)
+    ):
+        return times
+    zoned = times.dt.tz_localize(zone or "UTC", ambiguous="NaT", nonexistent="NaT")
+    if len(unclear := times[zoned.isna() | (not zone)].dropna()):
         raise InputError(
-            f"Column {times.name!r} has {times.dropna().iloc[0]} without a time zone, so it could be more than one "
-            "moment. Give it a zone; on Spark, use load_model(uri).transform(df), which keeps it."
+            f"Column {times.name!r} has {unclear.iloc[0]} without a time zone, so it could be more than one moment. "
+            "Use load_model(uri).transform(df), which keeps the zone."
         )
+    return zoned

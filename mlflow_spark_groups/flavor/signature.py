@@ -16,14 +16,13 @@ _CHECKED = ("double", "float", "bool", "string")
 
 
 def _input(column: Column, is_key: bool) -> ColSpec:
-    """Typed where MLflow's check lets the trained type through unharmed, and else left to the pack.
+    """Typed for people and for MLflow's tools. The pack converts and checks its input itself.
 
-    MLflow's integer types refuse the nullable integers that Spark 4 sends, and its server would cut 7.5
-    or "7" down to 7. It checks an array type element by element, in Python.
+    Integers and arrays are left open, for a client that enforces the signature: MLflow's integer types refuse nulls.
     """
-    if not column.loose and column.type in ("date", "timestamp"):
+    if column.type in ("date", "timestamp"):
         return ColSpec("datetime", column.name)
-    if not column.loose and (column.type == "string" if is_key else column.type in _CHECKED):
+    if column.type == "string" if is_key else column.type in _CHECKED:
         return ColSpec(_TYPES[column.type], column.name)
     return ColSpec(AnyType(), column.name)
 

@@ -5,10 +5,7 @@ Checking a frame costs them more than a small fit or prediction does.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 # Their estimators turn a frame into an array first thing.
 _PACKAGES = (
@@ -76,10 +73,3 @@ def _without_names(model: Any) -> Any:
     if _is_pipeline(model):
         twin.steps = [(model.steps[0][0], _without_names(model.steps[0][1])), *model.steps[1:]]
     return twin
-
-
-def matrix_of(columns: Sequence[Any]) -> np.ndarray | None:
-    """(features, rows) in the dtype that scikit-learn would make of a frame, if all are plain numbers."""
-    if columns and all(isinstance(column, np.ndarray) and column.dtype.kind in "fiub" for column in columns):
-        return np.array(columns, np.result_type(*{column.dtype for column in columns}))
-    return None

@@ -73,6 +73,10 @@ class Framework:
 
             check_is_fitted(model)
 
+    def for_example(self, model: Any, example: pd.DataFrame | None) -> Any:
+        """The model to pack, for a library whose models do not record their columns' types."""
+        return model
+
     def widths(self, model: Any) -> dict[str, int]:
         """The length of each input column that holds arrays. A program reads one input per element."""
         return {}

@@ -9,13 +9,30 @@ from traceback import walk_stack
 from typing import Any
 from urllib.parse import unquote
 
+import pandas as pd
 import yaml
 from mlflow.models.utils import _save_example
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
+from mlflow.types import ColSpec, Schema
+from mlflow.types.schema import AnyType
 from mlflow.utils import environment
 from mlflow.utils.autologging_utils import disable_autologging
 
+from mlflow_spark_groups.internals.workers import task_context
+
+_NULL_WORDS = [
+    "",
+    "NA",
+    "N/A",
+    "#N/A",
+    "<NA>",
+    "NaN",
+    "nan",
+    "NULL",
+    "null",
+    "None",
+]  # among numbers or dates
 CONDA_FILE, PYTHON_ENV_FILE = "conda.yaml", "python_env.yaml"
 
 
@@ -69,14 +86,33 @@ def is_evaluating() -> bool:
     )
 
 
-def skip_input_check() -> None:
-    """Called by a loader: have the pyfunc model that MLflow is loading hand its input over unchecked.
+def take_over_input_checks(text_columns: list[str]) -> None:
+    """Called by a loader: have the pyfunc model that MLflow is loading hand its input over as it came.
 
-    The check passes some columns through a Python loop, and costs more than scoring them. If MLflow
-    changes, the check just stays.
+    MLflow's check refuses types that convert exactly, and passes some columns through a Python loop that costs
+    more than scoring them. Its server casts columns, and reads the text "NA" in a CSV body as null.
     """
-    for frame, _ in walk_stack(None):
-        if frame.f_globals.get("__name__") == "mlflow.pyfunc" and frame.f_code.co_name == "load_model":
-            if signature := getattr(frame.f_locals.get("model_meta"), "signature", None):
-                signature._is_signature_from_type_hint = True
-            return
+    loaders = (frame for frame, _ in walk_stack(None) if frame.f_globals.get("__name__") == "mlflow.pyfunc")
+    metadata = next((f.f_locals["model_meta"] for f in loaders if "model_meta" in f.f_locals), None)
+    signature: Any = getattr(metadata, "signature", None)
+    if not (signature and signature.inputs and signature.inputs.has_input_names()):
+        return
+    server: Any = sys.modules.get("mlflow.pyfunc.scoring_server")
+    if server is None or task_context():
+        signature._is_signature_from_type_hint = True  # which would change how a server reads JSON
+        return
+    signature.inputs = inputs = Schema([ColSpec(AnyType(), name) for name in signature.inputs.input_names()])
+    parse_others = server.parse_csv_input
+
+    def parse_csv_input(csv_input: Any, schema: Schema | None = None) -> pd.DataFrame:
+        if schema is not inputs:
+            return parse_others(csv_input, schema)
+        nulls = {name: [""] if name in text_columns else _NULL_WORDS for name in inputs.input_names()}
+        exactly = {
+            "dtype_backend": "numpy_nullable",
+            "float_precision": "round_trip",
+            "keep_default_na": False,
+        }
+        return pd.read_csv(csv_input, dtype=dict.fromkeys(text_columns, object), na_values=nulls, **exactly)
+
+    server.parse_csv_input = parse_csv_input

@@ -8,13 +8,18 @@ from typing import Any
 
 def in_spark_worker() -> bool:
     """True in a worker and in its children, such as the scoring server of ``spark_udf``."""
-    return "SPARK_BUFFER_SIZE" in os.environ and "PYTHON_WORKER_FACTORY_SECRET" in os.environ
+    return task_context() is not None or {"SPARK_BUFFER_SIZE", "SPARK_LOCAL_DIRS"} <= os.environ.keys()
 
 
 def task_context() -> Any:
     """The running Spark task, or None. Outside a worker, pyspark is not imported."""
     module = sys.modules.get("pyspark.taskcontext")
     return module.TaskContext.get() if module else None
+
+
+def task_setting(name: str) -> str:
+    """A setting of the task's Spark session in lower case, or "" if the user has not set it."""
+    return (((task := task_context()) and task.getLocalProperty(name)) or "").lower()
 
 
 def session_time_zone() -> str | None:

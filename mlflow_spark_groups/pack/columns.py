@@ -5,67 +5,13 @@ from __future__ import annotations
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import pyarrow as pa
-
-from mlflow_spark_groups.compiled.vectors import is_list
+from mlflow_spark_groups.columns.column import Column as Column
+from mlflow_spark_groups.columns.column import names as names
 from mlflow_spark_groups.errors import InputError
 
 Names = str | Sequence[str] | None
-
-
-@dataclass(frozen=True)
-class Column:
-    """``type`` is an Arrow number's name (``int32``, ``double``...), ``bool``, ``string``, ``date``,
-    ``timestamp`` (no zone), ``instant``, ``decimal``, ``category``, ``array`` or ``any``."""
-
-    name: str
-    type: str = "any"
-    scale: int = 0  # of a decimal
-    zone: str | None = None  # in which an instant is shown to models
-    width: int | None = None  # of an array, where it is fixed
-    loose: bool = False  # trained in a pandas dtype that no MLflow signature type accepts
-
-    @classmethod
-    def of(cls, name: str, kind: pa.DataType, loose: bool = False) -> Column:
-        if pa.types.is_timestamp(kind):
-            return cls(name, "instant" if kind.tz else "timestamp", zone=kind.tz, loose=loose)
-        if pa.types.is_decimal(kind):
-            return cls(name, "decimal", scale=kind.scale)
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-            return cls(name, str(kind), loose=loose)
-        if is_text(kind):
-            return cls(name, "string")
-        families = {"date": pa.types.is_date, "category": pa.types.is_dictionary, "array": is_list}
-        return cls(name, next((family for family, test in families.items() if test(kind)), "any"))
-
-    @cached_property
-    def arrow(self) -> pa.DataType:
-        """The Arrow type of a key or an output."""
-        special = {
-            "date": pa.date32(),
-            "timestamp": pa.timestamp("us"),
-            "instant": pa.timestamp("us", "UTC"),
-            "decimal": pa.decimal128(38, self.scale),
-        }
-        return special.get(self.type) or pa.type_for_alias(self.type)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-
-
-def is_loose(dtype: object) -> bool:
-    return not isinstance(dtype, np.dtype | pd.StringDtype)
-
-
-def names(columns: Iterable[Column]) -> list[str]:
-    return [column.name for column in columns]
 
 
 def quoted(name: str) -> str:
@@ -88,8 +34,14 @@ def as_names(argument: str, value: Any) -> list[str]:
     return listed
 
 
-def locate(wanted: Sequence[str], present: list[Any]) -> list[int]:
+def locate(wanted: Sequence[str], present: list[Any], ignore_case: bool = False) -> list[int]:
     """The position of each wanted column, which must be present exactly once."""
+    if ignore_case:
+        spelling = {name.lower(): name for name in wanted}
+        present = [
+            name if name in wanted and len(spelling) < len(wanted) else spelling.get(name.lower(), name)
+            for name in present
+        ]
     position = {name: i for i, name in enumerate(present)}
     if len(position) < len(present):
         for name, count in Counter(present).items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -12,9 +13,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.columns.column import Column, is_text
 from mlflow_spark_groups.compiled.inputs import one_chunk
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack.columns import Column, is_text
 
 _NOUNS = {
     "int64": "integers",
@@ -65,19 +66,21 @@ def _mixed(name: str, values: Any) -> InputError:
     return InputError(f"Key column {name!r} mixes types or is out of range ({shown}). Give it one type.")
 
 
-def key_column(name: str, kind: pa.DataType, loose: bool = False) -> Column:
-    """How a pack describes a key that comes in this type."""
+def key_column(name: str, kind: pa.DataType, dtype: Any = None) -> Column:
+    """How a pack describes a key that comes in this type. A category stands for its values."""
     if pa.types.is_dictionary(kind):
-        kind, loose = kind.value_type, True
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind):
+        kind, dtype = kind.value_type, getattr(getattr(dtype, "categories", None), "dtype", None)
+    if pa.types.is_null(kind):
         return Column(name, "int64")
-    column = Column.of(name, kind)
+    column = Column.of(name, kind, dtype)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return Column(name, "int64", dtype=str(column.pandas_dtype))
     if column.type not in _NOUNS:
         raise InputError(
             f"Key column {name!r} has type {kind}. Keys are integers, text, dates, timestamps, booleans or "
             "decimals: cast the column to one of those."
         )
-    return Column(name, column.type, column.scale, column.zone, loose=loose)
+    return replace(column, dtype="object") if column.type == "decimal" else column
 
 
 def canonical(values: Any, key: Column) -> pa.Array:
@@ -154,15 +157,6 @@ def changes(columns: Sequence[pa.Array], rows: int) -> np.ndarray:
         differs = pc.coalesce(pc.not_equal(after, before), pc.xor(after.is_null(), before.is_null()))
         changed |= differs.to_numpy(zero_copy_only=False)
     return changed
-
-
-def sortable(values: Any, name: str) -> pa.Array:
-    """An ``order_by`` column as Arrow. An ordered category keeps its own order, not the alphabet's."""
-    if isinstance(values, pd.Categorical):
-        values = pa.array(values)
-    if isinstance(values, pa.Array | pa.ChunkedArray) and getattr(values.type, "ordered", False):
-        return one_chunk(values).indices
-    return to_arrow(values, name)
 
 
 def sort_order(columns: Sequence[pa.Array | pa.ChunkedArray]) -> np.ndarray:

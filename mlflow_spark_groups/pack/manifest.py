@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from mlflow_spark_groups.columns.column import Column, parts_of
 from mlflow_spark_groups.errors import DamagedPackError
-from mlflow_spark_groups.pack.columns import Column
+from mlflow_spark_groups.pack.old.columns import upgrade
 
 FORMAT = 2  # that this release writes; it reads every earlier one
 MANIFEST = "manifest.json"
@@ -19,6 +20,7 @@ FUNCTIONS = "functions.pkl"
 USER_CODE = "code.zip"
 DEFINITIONS = "definitions.pkl"
 SHARDS = "shards"
+WIDENED = "widened"  # a shard's column: the integer columns that a model was fitted on as floats, in JSON
 CHUNK = 1 << 17  # bytes under one checksum
 DIGEST = 32  # hexadecimal digits of a checksum
 _FILE_NAME = re.compile(rf"{GROUPS}|{FUNCTIONS}|{USER_CODE}|{DEFINITIONS}|code/[0-9a-f]{{32}}\.zip")
@@ -52,8 +54,11 @@ class Spec:
     outputs: list[Column] = field(default_factory=list)  # of `method`, or a classifier's label
     classes: list[Any] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)  # empty unless the pack was trained here
-    order_by: list[Column] = field(default_factory=list)  # in which a predict function gets its rows
+    order_by: list[Column] = field(
+        default_factory=list
+    )  # in which a model gets its rows, where that can matter
     has_predict: bool = False  # whether the user's function, and not a model's method, predicts
+    functions_digest: int | None = None  # changes when the code of the user's functions does
     method: str = "predict"
     on_unknown: str = "error"
     whole_groups: bool = False  # whether a row's prediction depends on the other rows of its group
@@ -69,8 +74,19 @@ class Spec:
         return list(by_name.values())
 
     @cached_property
+    def model_features(self) -> list[Column]:
+        """The features as models get them, with a spread array as its parts."""
+        return parts_of(self.features)
+
+    @cached_property
+    def shown(self) -> list[Column]:
+        """The columns that a model's method, or the predict function, is called with."""
+        features = {column.name: column for column in self.features}
+        return [features.get(c.name, c) for c in self.inputs] if self.has_predict else self.features
+
+    @cached_property
     def program_inputs(self) -> list[str]:
-        return [column.name for column in self.features for _ in range(column.width or 1)]
+        return [column.name for column in self.model_features for _ in range(column.width or 1)]
 
 
 @dataclass(frozen=True)
@@ -99,6 +115,8 @@ class Manifest:
             require_known_format(fields["format"], where)
             spec = fields["spec"]
             for part in ("keys", "features", "outputs", "order_by"):
+                if fields["format"] == 1:
+                    spec[part] = [upgrade(column, part == "keys") for column in spec[part]]
                 spec[part] = [Column(**column) for column in spec[part]]
             files, shards = ([File(**file) for file in fields[part]] for part in ("files", "shards"))
             manifest = cls(**{**fields, "spec": Spec(**spec), "files": files, "shards": shards})

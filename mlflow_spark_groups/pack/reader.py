@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, Bank
 from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names
-from mlflow_spark_groups.pack.manifest import MANIFEST, SHARDS, File, Manifest, digest
+from mlflow_spark_groups.pack.manifest import MANIFEST, SHARDS, WIDENED, File, Manifest, digest
 from mlflow_spark_groups.pack.verified import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.storage.store import Store
 
@@ -189,6 +190,13 @@ class Pack:
 
     def block(self, block: int) -> pa.Table:
         return self.cached(("block", block), lambda: (table := self.read_block(block), table.nbytes))
+
+    def widened(self, entry: int) -> list[str]:
+        """The integer and boolean columns that an entry's model was fitted on as floats."""
+        block = int(self.block_of(entry))
+        if WIDENED not in (table := self.block(block)).column_names:  # as in format 1
+            return []
+        return json.loads(table[WIDENED][entry - int(self.block_starts[block])].as_py() or "[]")
 
     def bank(self, block: int) -> Bank:
         def make() -> tuple[Bank, int]:

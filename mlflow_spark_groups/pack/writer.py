@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from mlflow_spark_groups.errors import InputError, StorageError
 from mlflow_spark_groups.pack import cache, groups
 from mlflow_spark_groups.pack.columns import Column
-from mlflow_spark_groups.pack.manifest import GROUPS, MANIFEST, SHARDS, File, Manifest, Spec, digest
+from mlflow_spark_groups.pack.manifest import GROUPS, MANIFEST, SHARDS, WIDENED, File, Manifest, Spec, digest
 from mlflow_spark_groups.pack.verified import size_fault
 from mlflow_spark_groups.storage.store import Store
 
@@ -37,10 +37,17 @@ class Part:
     classes: set[Any] = field(default_factory=set)
     outputs: list[Column] = field(default_factory=list)
     method: str = ""  # that gave those outputs
-    whole_groups: bool = False
+    dependence: int = 0  # of a row's prediction on other rows: the highest `Dependence` found
+    withdrawn: set[tuple[str | None, str]] = field(
+        default_factory=set
+    )  # a candidate, and what failed its check
     unpacked_bytes: int = 0
     warnings: dict[str, str] = field(default_factory=dict)  # of the fits, one per category
     abandoned: bool = False  # its first groups all failed, so it went no further
+
+    @property
+    def whole_groups(self) -> bool:
+        return self.dependence > 0
 
     @property
     def entries(self) -> int:
@@ -59,7 +66,8 @@ def merge(parts: Iterable[Part]) -> Part:
         whole.classes |= part.classes
         whole.outputs = agree(whole.outputs, part.outputs)
         whole.method = whole.method or part.method
-        whole.whole_groups |= part.whole_groups
+        whole.dependence = max(whole.dependence, part.dependence)
+        whole.withdrawn |= part.withdrawn
         whole.unpacked_bytes += part.unpacked_bytes
         whole.warnings |= part.warnings
         whole.abandoned |= part.abandoned
@@ -94,9 +102,11 @@ class ShardWriter:
 
     def add(self, entries: pa.Table) -> Iterator[Shard]:
         """Append entries, and give each shard that they fill."""
+        if WIDENED not in entries.column_names:
+            entries = entries.append_column(WIDENED, pa.nulls(len(entries), pa.string()))
         if self._scoring_only:
-            entries = entries.drop_columns("model").append_column(
-                "model", pa.nulls(len(entries), pa.large_binary())
+            entries = entries.set_column(
+                entries.column_names.index("model"), "model", pa.nulls(len(entries), pa.large_binary())
             )
         lengths = [
             pc.list_value_length(entries[name]).to_numpy().astype(np.int64) for name in ("code", "numbers")
@@ -123,7 +133,7 @@ class ShardWriter:
                 self._sink,
                 block.schema,
                 compression="zstd",
-                use_dictionary=["kind", "classes"],
+                use_dictionary=["kind", "classes", WIDENED],
                 use_byte_stream_split=["code.list.element", "numbers.list.element"],
                 write_statistics=False,
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 from importlib import metadata
 from typing import Any
 
@@ -120,7 +121,9 @@ def predictor(pack: Pack, number: int) -> Predictor:
         entry = _entry(pack, number)
         model, classes = _decode(pack, entry)
         settings = pack.spec.settings | _functions(pack, classes)
-        made = Predictor.of(model, settings, entry.classes, names(pack.spec.features))
+        if pack.spec.whole_groups:  # a network must not cut a group into batches
+            settings["batch_size"] = sys.maxsize
+        made = Predictor.of(model, settings, entry.classes, names(pack.spec.model_features))
         return made, 2 * entry.nbytes + _OVERHEAD
 
     found = pack.cached(("model", number), make)

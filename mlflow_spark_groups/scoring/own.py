@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks.arrays import for_arrays
+from mlflow_spark_groups.frameworks.arrays import for_arrays, ignores_names
 from mlflow_spark_groups.frameworks.base import Framework
 from mlflow_spark_groups.pack.columns import Column
 from mlflow_spark_groups.pack.manifest import Spec
 
 PREDICTION = "prediction"
+POINT_NAMES = (
+    PREDICTION,
+    "yhat",
+    "mean",
+    "predicted_mean",
+    "forecast",
+    "point",
+    "median",
+)  # among several outputs
+MISMATCH = "a compiled form in this pack predicted otherwise than its model, on this release of its library"
 
 
-class Predictor(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Predictor:
     """A model that is ready to be called."""
 
     framework: Framework
@@ -42,6 +54,13 @@ class Predictor(NamedTuple):
         return cls(framework, framework.prepare(model, settings), classes, settings, bare)
 
     @property
+    def may_depend_on_other_rows(self) -> bool:
+        """False for the libraries' own estimators, and where low precision would look like dependence."""
+        is_plain = type(self.model).__module__.startswith(("sklearn.dummy", "lightgbm.", "xgboost."))
+        is_coarse = self.settings.get("precision", "float32") != "float32"
+        return "predict" in self.settings or not (is_plain or is_coarse or ignores_names(self.model))
+
+    @property
     def takes_columns(self) -> bool:
         return self.framework.takes_columns and "predict" not in self.settings
 
@@ -49,34 +68,39 @@ class Predictor(NamedTuple):
         self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str
     ) -> dict[str, np.ndarray]:
         """Each output as one value, or one flat vector, per row."""
+        count = _count(rows)  # before the model can change its frame
+        return _outputs(self._call(rows, method), count)
+
+    def point(
+        self, rows: pd.DataFrame | np.ndarray, method: str, targets: Sequence[str]
+    ) -> np.ndarray | None:
+        """What is measured against the targets, as (rows, targets), or None if no output stands for them."""
+        count, result = len(rows), self._call(rows, method)
+        if isinstance(result, pd.DataFrame | Mapping):
+            by_name = {str(name).lower(): name for name in result}
+            choices = [targets, *([name] for name in POINT_NAMES if len(targets) == 1)]
+            if chosen := next((c for c in choices if all(name.lower() in by_name for name in c)), None):
+                result = {name: result[by_name[name.lower()]] for name in chosen}
+        matrix = np.column_stack(list(_outputs(result, count).values()))
+        return matrix if matrix.shape[1] == len(targets) else None
+
+    def _call(self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str) -> Any:
         if isinstance(rows, np.ndarray):
-            result = getattr(self.bare, method)(rows)
-        elif "predict" in self.settings:
-            result = self.settings["predict"](self.model, rows)
-        else:
-            result = self.framework.predict(self.model, rows, method, self.settings)
-        if isinstance(result, tuple):
-            result = {f"_{i}": part for i, part in enumerate(result)}
-        parts = result if isinstance(result, Mapping) else {PREDICTION: result}
-        count = len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
-        return {str(name): _per_row(part, count) for name, part in parts.items()}
-
-    def depends_on_other_rows(self, rows: pd.DataFrame, answers: Mapping[str, np.ndarray]) -> bool:
-        """Whether the later rows, given alone, get other predictions: as they do from a forecaster."""
-        half = len(rows) // 2
-        try:
-            alone = self(rows.iloc[half:].reset_index(drop=True), "predict")
-        except Exception:
-            return True
-        return not all(agree_closely(alone[name], answers[name][half:]) for name in answers)
+            return getattr(self.bare, method)(rows)
+        if "predict" in self.settings:
+            return self.settings["predict"](self.model, rows)
+        return self.framework.predict(self.model, rows, method, self.settings)
 
 
-def agree_closely(ours: np.ndarray, own: np.ndarray) -> bool:
-    """The promise: equal labels, and numbers within 1e-9 of their scale, or 1e-5 in float32."""
-    if ours.dtype == object or own.dtype.kind != "f":
-        return np.array_equal(ours.ravel(), own.ravel())
-    tolerance = (1e-5 if own.dtype == np.float32 else 1e-9) * np.abs(np.nan_to_num(own)).max(initial=0)
-    return np.allclose(ours.ravel(), own.ravel(), rtol=0, atol=tolerance, equal_nan=True)
+def _count(rows: pd.DataFrame | np.ndarray | dict[str, Any]) -> int:
+    return len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
+
+
+def _outputs(result: Any, rows: int) -> dict[str, np.ndarray]:
+    if isinstance(result, tuple):
+        result = {f"_{i}": part for i, part in enumerate(result)}
+    parts = result if isinstance(result, Mapping) else {PREDICTION: result}
+    return {str(name): _per_row(part, rows) for name, part in parts.items()}
 
 
 def veto(spec: Spec) -> str | None:
@@ -92,6 +116,10 @@ def _per_row(part: Any, rows: int) -> np.ndarray:
         raise ValueError(
             f"it gave an array of shape {array.shape} for {rows} rows; give one prediction a row"
         )
+    if isinstance(part, pd.Series | pd.DataFrame) and part.index.dtype.kind == "i":
+        # Rows are numbered from 0, so those numbers in another order say where each value belongs.
+        order = np.argsort(part.index.to_numpy())
+        array = array[order] if np.array_equal(part.index[order], np.arange(rows)) else array
     return array.reshape(rows) if array.size == rows else array.reshape(rows, -1)
 
 

@@ -10,22 +10,25 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_spark_groups.compiled.inputs import DOUBTFUL, REFUSED
+from mlflow_spark_groups.columns.column import Column, parts_of
+from mlflow_spark_groups.columns.conversion import from_arrow, narrow, restore, to_moments
+from mlflow_spark_groups.columns.order import sortable
+from mlflow_spark_groups.columns.values import Values
+from mlflow_spark_groups.compiled.inputs import REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
-from mlflow_spark_groups.frameworks.arrays import matrix_of
 from mlflow_spark_groups.internals.frames import column_names, column_values
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import locate, names
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.scoring import frames, models, results
+from mlflow_spark_groups.scoring import inputs, models, results
 from mlflow_spark_groups.scoring.results import PROBA, Scores
 
 # The kernel goes round the models with about this many rows for each, so that the inputs stay in the cache.
 ROWS_PER_VISIT = 4096
 
 
-def score(pack: Pack, frame: pd.DataFrame, method: str, on_unknown: str | None = None) -> Scores:
-    if not isinstance(frame, pd.DataFrame):
+def score(pack: Pack, frame: pd.DataFrame | pa.Table, method: str, on_unknown: str | None = None) -> Scores:
+    if not isinstance(frame, pd.DataFrame | pa.Table):
         raise InputError(
             f"Expected a pandas DataFrame with the columns {names(pack.spec.inputs)}, but got "
             f"{type(frame).__name__}. For a Spark DataFrame, use transform."
@@ -65,16 +68,21 @@ def _runs(values: np.ndarray) -> np.ndarray:
 
 
 class _Batch:
-    def __init__(self, pack: Pack, frame: pd.DataFrame, method: str) -> None:
+    def __init__(self, pack: Pack, frame: pd.DataFrame | pa.Table, method: str) -> None:
         spec, count = pack.spec, len(frame)
         self.pack = pack
         self.method = method
         self.outputs = results.outputs_of(spec, method)
-        positions = locate(names(spec.inputs), column_names(frame))
-        self.columns = {c.name: column_values(frame, i) for c, i in zip(spec.inputs, positions, strict=True)}
-        self.keys = [keyed.canonical(self.columns[key.name], key) for key in spec.keys]
-        for column in (*spec.features, *spec.order_by):
-            self.columns[column.name] = frames.conform(self.columns[column.name], column)
+        is_arrow = isinstance(frame, pa.Table)
+        positions = locate(names(spec.inputs), frame.column_names if is_arrow else column_names(frame))
+        self.given = {
+            column.name: from_arrow(frame.column(i)) if is_arrow else column_values(frame, i)
+            for column, i in zip(spec.inputs, positions, strict=True)
+        }
+        self.keys = [keyed.canonical(self.given[key.name], key) for key in spec.keys]
+        if spec.has_predict:
+            self.given |= {key.name: from_arrow(v) for key, v in zip(spec.keys, self.keys, strict=True)}
+        self.columns = Values.restore(self.given, spec.shown)
         self.entries, self.levels = pack.route(self.keys, count)
         # Labels are kept as positions in the pack's classes until the end.
         self.gives_labels = bool(spec.classes) and method != PROBA
@@ -101,13 +109,8 @@ class _Batch:
 
     def run_kernel(self, rows: np.ndarray) -> np.ndarray:
         """Score what is compiled, and give the rows that need a model's own method."""
-        pack, count, features = self.pack, len(self.entries), self.pack.spec.features
-        values = [self.columns[column.name] for column in features]
-        inputs = frames.program_inputs(values, features, count)
-        status = np.zeros(count, np.int8)
-        for own, column in zip(values, features, strict=True):
-            if column.type == "any" and not column.width:
-                status[frames.odd_nulls(own)] = DOUBTFUL
+        pack, count = self.pack, len(self.entries)
+        kernel_inputs, status = inputs.for_kernel(self.columns, pack.spec.model_features, count)
         order, starts, entries = self._by_entry(rows, ROWS_PER_VISIT * pack.manifest.counts["entries"])
         blocks = pack.block_of(entries)
         slots, edges = entries - pack.block_starts[blocks], _runs(blocks)
@@ -116,7 +119,7 @@ class _Batch:
         for block, first, end in zip(touched, edges[:-1].tolist(), edges[1:].tolist(), strict=True):
             if (bank := pack.bank(block)).arrays:
                 bank.score(
-                    inputs,
+                    kernel_inputs,
                     order,
                     starts[first : end + 1],
                     slots[first:end],
@@ -129,20 +132,13 @@ class _Batch:
         if not np.count_nonzero(status):
             return rows[:0]
         self.status = status
-        return np.flatnonzero(status)
+        return rows[status[rows] > 0]
 
     def run_models(self, rows: np.ndarray) -> None:
-        pack, spec = self.pack, self.pack.spec
-        # Each group alone and in order, even on a fallback.
-        if spec.has_predict and (spec.keys or spec.order_by):
-            identity = [pa.array(self.entries[rows]), *(column.take(rows) for column in self.keys)]
-            ordering = [keyed.sortable(self.columns[c.name], c.name).take(rows) for c in spec.order_by]
-            order = keyed.sort_order(identity + ordering)
-            changed = keyed.changes([column.take(order) for column in identity], len(rows))
-            rows, starts = rows[order], np.flatnonzero(np.r_[True, changed, True])
-        else:
-            rows, starts, _ = self._by_entry(rows, len(rows))
+        pack = self.pack
+        rows, starts = self._calls(rows)
         entries, self._sorted = self.entries[rows[starts[:-1]]], rows
+        self._columns = self.columns.take(rows)
         pack.prefetch(np.unique(pack.block_of(entries)).tolist(), programs_only=False)
         for entry, start, end in zip(
             entries.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
@@ -156,30 +152,51 @@ class _Batch:
             else:
                 self._run_model(entry, slice(start, end))
 
-    @cached_property
-    def _frame(self) -> pd.DataFrame:
-        """The rows that are left to the models, each model's together."""
-        spec, rows = self.pack.spec, self._sorted
-        shown = names(spec.inputs if spec.has_predict else spec.features)
-        frame = pd.DataFrame({name: self.columns[name].take(rows) for name in shown}, copy=False)
-        return frames.with_numpy_cells(frame) if spec.has_predict else frame  # as the fit function saw them
+    def _calls(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows in the order in which models get them, and where each call starts."""
+        spec = self.pack.spec
+        # Each group goes alone, even to a fallback.
+        call = list(self.keys) if spec.has_predict or spec.whole_groups else []
+        if not spec.whole_groups:
+            call += map(pa.array, self.columns.misfits.values())
+        if not call and not spec.order_by:
+            return self._by_entry(rows, len(rows))[:2]
+        call = [column.take(rows) for column in (pa.array(self.entries), *call)]
+        ordering = [
+            sortable(self._ordering(column), column.name, i == 0).take(rows)
+            for i, column in enumerate(spec.order_by)
+        ]
+        order = keyed.sort_order(call + ordering)
+        changed = keyed.changes([column.take(order) for column in call], len(rows))
+        return rows[order], np.flatnonzero(np.r_[True, changed, True])
+
+    def _ordering(self, column: Column) -> Any:
+        given = self.given[column.name]
+        if column.type == "instant":  # local time runs twice through the hour in which clocks go back
+            return to_moments(given, column)
+        values = restore(given, column)
+        return values if column.categories is None else narrow(values, column, fits=True)
 
     @cached_property
-    def _matrix(self) -> np.ndarray | None:
-        return matrix_of([self.columns[column.name].take(self._sorted) for column in self.pack.spec.features])
+    def _shown(self) -> list[str]:
+        return names(parts_of(self.pack.spec.shown))
+
+    @cached_property
+    def _has_whole_numbers(self) -> bool:
+        return any(column.is_whole for column in self.pack.spec.shown)
 
     @cached_property
     def _stacked(self) -> dict[str, Any]:
-        features = names(self.pack.spec.features)
-        return {name: frames.stacked(self.columns[name].take(self._sorted), name) for name in features}
+        return {name: inputs.stacked(self._columns.arrays[name], name) for name in self._shown}
 
     def _stand_by_kernel(self, span: slice) -> None:
         """With no model to ask, a doubtful answer stands and a refusal is final."""
         rows = self._sorted[span]
         if (refused := np.flatnonzero(self.status[rows] == REFUSED)).size:
+            row = self._columns.frame(self._shown, span).iloc[refused[0]].to_dict()
             raise ScoringError(
                 f"The model of group {self._name(rows)} cannot {self.method} the row "
-                f"{self._frame.iloc[span.start + refused[0]].to_dict()}: it does not take a missing, infinite, "
+                f"{row}: it does not take a missing, infinite, "
                 "unseen or wrongly typed value there. Fill or drop such rows."
             )
 
@@ -187,14 +204,19 @@ class _Batch:
         pack = self.pack
         rows = self._sorted[span]
         predictor = models.predictor(self.pack, entry)
+        widened = pack.widened(entry) if self._has_whole_numbers else []
         given: Any
-        if predictor.bare is not None and self._matrix is not None:
-            given = self._matrix[:, span].copy().T
+        if (
+            predictor.bare is not None
+            and not widened
+            and (matrix := self._columns.matrix(self._shown)) is not None
+        ):
+            given = matrix[:, span].copy().T
         elif predictor.takes_columns:
             given = {name: values[span] for name, values in self._stacked.items()}
+            given |= self._columns.narrowed(given, span, ())
         else:
-            given = self._frame.iloc[span]
-            given.index = pd.RangeIndex(len(rows))
+            given = self._columns.frame(self._shown, span, widened)
         try:
             self._store(predictor(given, self.method), predictor.classes, rows)
         except GroupsError:

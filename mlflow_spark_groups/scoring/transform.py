@@ -38,7 +38,11 @@ def transform(pack: Pack, df: Any, request: Request) -> Any:
     is_spark = spark_frames.is_spark(df)
     has_levels = bool(pack.manifest.counts["fallbacks"])
     for name in [request.output_col] + [LEVEL] * has_levels:
-        if name.lower() in map(str.lower, df.columns) if is_spark else name in df.columns:
+        if (
+            name.lower() in map(str.lower, df.columns)
+            if is_spark and spark_frames.ignores_case(df)
+            else name in df.columns
+        ):
             raise InputError(
                 f"The data already has a column {name!r}, which would be lost. Rename or drop it."
             )
@@ -59,7 +63,7 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
     spec = pack.spec
     outputs = results.outputs_of(spec, request.method)
     results.check_on_unknown(request.on_unknown or spec.on_unknown)
-    locate(names(spec.inputs), df.columns)
+    locate(names(spec.inputs), df.columns, spark_frames.ignores_case(df))
     for key in spec.keys:
         keyed.canonical(pa.array([], spark_frames.arrow_type(df, key.name)), key)
     whole = spec.has_predict and not df.isStreaming if request.whole_groups is None else request.whole_groups
@@ -74,8 +78,7 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
     task = partial(_score_batches, source, request, whole, has_levels)
     kind = _sql_type(outputs)
     kind = f"struct<value:{kind},level:int>" if has_levels else kind
-    # Spark may drop a sort under a deterministic function, and move filters below it.
-    answer = udfs.call(arranged, task, spec.inputs, spec.keys, kind, pinned=whole)
+    answer = udfs.call(arranged, task, names(spec.inputs), kind)
     scored = arranged.withColumn(request.output_col, answer)
     if has_levels:
         answer = spark_frames.column(request.output_col)
@@ -85,6 +88,8 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
 
 def _arrange(source: reach.Source, df: Any, whole: bool) -> Any:
     """Choose the plan: score rows where they are, or first bring them to their models."""
+    from pyspark.sql import functions as F
+
     pack = source.pack
     counts, keys = pack.manifest.counts, pack.spec.keys
     uncompiled = counts["entries"] - counts["compiled"]
@@ -96,15 +101,20 @@ def _arrange(source: reach.Source, df: Any, whole: bool) -> Any:
         return df
     tasks = max(2 * partitioning.cores(df.sparkSession), counts["unpacked_bytes"] >> 30)
     by_key = [spark_frames.key_column(df, key.name) for key in keys]
+    # Rows that order_by does not tell apart stay in the order in which they came, as they do in pandas.
+    name = "place_" + "_" * max(map(len, df.columns))  # longer than any in use
+    place = F.monotonically_increasing_id().alias(name)
+    rows, within = (df.select("*", place), [*by_key, name]) if whole else (df, [])
     if fits:
-        return df.repartition(tasks, *by_key).sortWithinPartitions(*by_key) if keys else df.repartition(1)
-    name = "block_" + "_".join(["of"] * (1 + max(map(len, df.columns)) // 3))  # longer than any in use
-    located = df.withColumn(
-        name, udfs.call(df, partial(_locate_batches, source), keys, keys, "bigint", pinned=True)
+        rows = rows.repartition(tasks, *by_key) if keys else rows.repartition(1)
+        order = within or by_key
+        return (rows.sortWithinPartitions(*order) if order else rows).drop(name)
+    located = rows.withColumn(
+        f"{name}entry", udfs.call(df, partial(_locate_batches, source), names(keys), "bigint")
     )
-    entry = spark_frames.column(name)
+    entry = spark_frames.column(f"{name}entry")
     by_block = located.repartition(tasks, entry.bitwiseAND(-1 << 32))
-    return by_block.sortWithinPartitions(entry, *by_key * whole).drop(name)
+    return by_block.sortWithinPartitions(entry, *within).drop(name, f"{name}entry")
 
 
 def _sql_type(outputs: list[Column]) -> str:
@@ -115,38 +125,39 @@ def _sql_type(outputs: list[Column]) -> str:
     return f"struct<{','.join(fields)}>"
 
 
-def _keys(pack: Pack, frame: pd.DataFrame) -> list[pa.Array]:
-    return [keyed.canonical(frame[key.name], key) for key in pack.spec.keys]
+def _keys(pack: Pack, table: pa.Table) -> list[pa.Array]:
+    return [keyed.canonical(table[key.name], key) for key in pack.spec.keys]
 
 
-def _locate_batches(source: reach.Source, batches: Iterator[pd.DataFrame]) -> Iterator[pa.Array]:
+def _locate_batches(source: reach.Source, batches: Iterator[pa.Table]) -> Iterator[pa.Array]:
     pack = source.open()
-    for frame in batches:
-        entries, _ = pack.route(_keys(pack, frame), len(frame))
+    for table in batches:
+        entries, _ = pack.route(_keys(pack, table), len(table))
         yield pa.array(pack.block_of(entries) << 32 | entries)
 
 
 def _score_batches(
-    source: reach.Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pd.DataFrame]
+    source: reach.Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Array]:
     pack = source.open()
-    for frame in _whole_groups(pack, batches) if whole else batches:
-        scores = score(pack, frame, request.method, request.on_unknown)
+    for table in _whole_groups(pack, batches) if whole else batches:
+        scores = score(pack, table, request.method, request.on_unknown)
         if has_levels:
             yield pa.StructArray.from_arrays([scores.to_arrow(), scores.level_column()], ["value", "level"])
         else:
             yield scores.to_arrow()
 
 
-def _whole_groups(pack: Pack, batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+def _whole_groups(pack: Pack, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
     """The same rows, cut only where the key changes."""
-    waiting: list[pd.DataFrame] = []
-    for frame in batches:
-        edge = pd.concat([waiting[-1].iloc[-1:], frame]) if waiting else frame
+    join = partial(pa.concat_tables, promote_options="permissive")  # pandas UDFs' types are inferred by batch
+    waiting: list[pa.Table] = []
+    for table in batches:
+        edge = join([waiting[-1][-1:], table]) if waiting else table
         cuts = np.flatnonzero(keyed.changes(_keys(pack, edge), len(edge))) + (0 if waiting else 1)
         if len(cuts):
-            yield pd.concat([*waiting, frame.iloc[: cuts[-1]]])
-            waiting, frame = [], frame.iloc[cuts[-1] :]
-        waiting.append(frame)
+            yield join([*waiting, table[: cuts[-1]]])
+            waiting, table = [], table[cuts[-1] :]
+        waiting.append(table)
     if waiting:
-        yield pd.concat(waiting)
+        yield join(waiting)

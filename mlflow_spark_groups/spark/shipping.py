@@ -12,6 +12,7 @@ from typing import Any
 from mlflow_spark_groups import bootstrap, errors
 from mlflow_spark_groups.frameworks import pickling, restoring
 from mlflow_spark_groups.pack import code
+from mlflow_spark_groups.spark.threads import task_threads
 from mlflow_spark_groups.storage import environment
 
 Task = Callable[[Iterator[Any]], Iterator[Any]]
@@ -56,7 +57,7 @@ def run(
     settings: dict[str, str],
     batches: Iterator[Any],
 ) -> Iterator[Any]:
-    with environment.applied(settings):
+    with environment.applied(settings), task_threads():
         environment.prepare_home()
         code.packages_folder()  # child processes that this task starts may serve a later job's code_paths
         with restoring.Scope(definitions, archives.get).entered():

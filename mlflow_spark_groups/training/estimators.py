@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sklearn.base import clone, is_classifier
-from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from mlflow_spark_groups import frameworks, metrics
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals.estimators import check_parameters
-from mlflow_spark_groups.training.fingerprints import digest as digest
+from mlflow_spark_groups.training.features import picked_names
 
 
 def is_function(estimator: Any) -> bool:
@@ -62,7 +61,7 @@ def _prepare_one(estimator: Any, seed: int, features: Sequence[str], weighted: b
                 check_parameters(part)
     except Exception as error:
         raise InputError(f"The estimator cannot be fitted as it is set up: {error}") from error
-    for name in _columns_picked(seeded):
+    for name in picked_names(seeded):
         if name not in features:
             raise InputError(
                 f"The pipeline picks the column {name!r}, but the features are {list(features)}. Add it to them."
@@ -70,18 +69,6 @@ def _prepare_one(estimator: Any, seed: int, features: Sequence[str], weighted: b
     if weighted:
         weight_parameter(seeded)
     return seeded
-
-
-def _columns_picked(estimator: Any) -> Iterator[str]:
-    while isinstance(estimator, Pipeline):
-        estimator = estimator.steps[0][1]
-    if isinstance(estimator, ColumnTransformer):
-        for *_, picked in estimator.transformers:
-            yield from (
-                name
-                for name in (picked if isinstance(picked, list | tuple) else [picked])
-                if isinstance(name, str)
-            )
 
 
 def weight_parameter(estimator: Any) -> str:

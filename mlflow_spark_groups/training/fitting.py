@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups import metrics
+from mlflow_spark_groups.errors import UnusableModelError
 from mlflow_spark_groups.pack import cache, groups
+from mlflow_spark_groups.pack.manifest import WIDENED
 from mlflow_spark_groups.pack.writer import Part, Shard, ShardWriter
 from mlflow_spark_groups.spark.slicing import Chunk, Slicer
 from mlflow_spark_groups.training import fast, retraining
-from mlflow_spark_groups.training.fitter import Fitted, Fitter, labels_in
+from mlflow_spark_groups.training.fitter import Fitted, Fitter, candidate_errors, labels_in
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import Rows
 
@@ -37,7 +40,7 @@ def fit_stream(
     )
     for chunk in slicer.chunks(batches):
         yield from task.fit_chunk(chunk, keep_order, on_progress)
-        if task.part.abandoned:
+        if task.is_over:
             break
     yield from task.writer.close()
     yield task.part
@@ -55,6 +58,11 @@ class _Task:
         self.patience = (
             max(30, math.log(1e-12) / math.log(job.max_failed or 1e-12)) if job.max_failed < 1 else math.inf
         )
+
+    @property
+    def is_over(self) -> bool:
+        """After a failed check the job starts again, so what this task would go on to fit is of no use."""
+        return self.part.abandoned or bool(self.part.withdrawn)
 
     def fit_chunk(self, chunk: Chunk, keep_order: bool, on_progress: Callable[[int], Any]) -> Iterator[Shard]:
         rows, hashes = Rows(self.job, chunk.table, chunk.sizes).in_order(self.level, keep_order)
@@ -83,7 +91,7 @@ class _Task:
             record(empty, status="failed", error=[self._why_empty(count) for count in chunk.labelled[empty]])
             self.seen -= len(empty)  # they are not a random draw: they come ahead of their chunk
         due = np.flatnonzero(is_due & (chunk.sizes > 0))
-        while len(due) and not self.part.abandoned:
+        while len(due) and not self.is_over:
             members, due = due[: self.piece_size], due[self.piece_size :]
             with warnings.catch_warnings(record=True) as caught:
                 fitted, values = self._fit_piece(rows.select(members))
@@ -92,7 +100,11 @@ class _Task:
                     warning.category.__name__, " ".join(str(warning.message).split())
                 )
             is_ok = values["status"] == "ok"
-            kept = fitted.table if is_ok.all() else fitted.table.filter(is_ok)
+            widened = {group: json.dumps(columns) for group, columns in fitted.widened.items() if columns}
+            kept = fitted.table.append_column(
+                WIDENED, pa.array(_column(widened, len(members)) or pa.nulls(len(members)), pa.string())
+            )
+            kept = kept if is_ok.all() else kept.filter(is_ok)
             entry = np.where(is_ok, self.writer.count + np.cumsum(is_ok) - 1, -1)
             record(members, entry=entry, fingerprint=fingerprints[members], **values)
             self.part.classes |= labels_in(kept)
@@ -118,9 +130,11 @@ class _Task:
         wants_scores = job.spec.targets and (
             options.test_size or (options.train_metrics and not job.spec.has_predict)
         )
-        attempts = [fitter.fit(training) for fitter in self.fitters]
+        attempts = [fitter.fit_for(training, judged if wants_scores else None) for fitter in self.fitters]
         all_scores = [
-            _measure(fitter, attempt, judged) if wants_scores else {}
+            _measure(fitter, attempt, judged)
+            if wants_scores and (options.test_size or fitter.predicts_its_past)
+            else {}
             for fitter, attempt in zip(self.fitters, attempts, strict=True)
         ]
         choice, scores = _choose(attempts, all_scores, count)
@@ -130,6 +144,11 @@ class _Task:
         fitted = Fitted.gather(pieces, count) if len(attempts) > 1 else attempts[0]
 
         status, errors = np.full(count, "ok", object), np.full(count, None, object)
+        for group in {group for attempt in attempts for group in attempt.errors} if len(attempts) > 1 else ():
+            pairs = zip(job.candidates, attempts, strict=True)
+            errors[group] = candidate_errors(
+                {name: a.errors[group] for name, a in pairs if group in a.errors}
+            )
         if job.gate and not self.is_fallback:
             for group in np.flatnonzero(~np.broadcast_to(job.gate.passes(scores), count)).tolist():
                 status[group] = "rejected"
@@ -142,7 +161,9 @@ class _Task:
                 (fitter, np.flatnonzero(again & (choice == i))) for i, fitter in enumerate(self.fitters)
             ]
             refits = [
-                (fitter.fit(rows.select(members)), members) for fitter, members in subsets if len(members)
+                (fitter.fit_for(rows.select(members), None), members)
+                for fitter, members in subsets
+                if len(members)
             ]
             fitted = Fitted.gather([(fitted, np.arange(count)), *refits], count)
             fit_rows = np.where(again, rows.sizes, fit_rows)
@@ -164,12 +185,17 @@ class _Task:
 
 
 def _measure(fitter: Fitter, fitted: Fitted, rows: Rows) -> Scores:
+    if rows.truth.ndim > 1 if fitter.classifies else rows.truth.dtype.kind not in "fiub":
+        if fitter.job.options.test_size and len(fitted.errors) < len(rows):
+            raise UnusableModelError(
+                f"The models' predictions cannot be measured against {', '.join(fitter.job.spec.targets)}: metrics "
+                "need numeric targets, or one target of labels that the models predict. Leave out test_size."
+            )
+        return {}
     predicted = fitter.predict(fitted, rows)
-    if predicted is None or (fitter.classifies and predicted.ndim > 1):
-        return {}
-    if not fitter.classifies and rows.truth.dtype.kind not in "fiub":
-        return {}
-    return metrics.measure(rows.truth, predicted, bool(fitter.classifies), rows.sizes, rows.weights)
+    return metrics.measure(
+        rows.truth, predicted, bool(fitter.classifies), rows.sizes, rows.weights, fitter.job.binary
+    )
 
 
 def _choose(attempts: list[Fitted], all_scores: list[Scores], count: int) -> tuple[np.ndarray, Scores]:

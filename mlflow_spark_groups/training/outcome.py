@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -10,37 +11,64 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_spark_groups.errors import TrainingError, warn
+from mlflow_spark_groups.errors import InputError, TrainingError, warn
 from mlflow_spark_groups.pack import groups
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.index import KeyIndex, keys_of
+from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.writer import Part, merge
+from mlflow_spark_groups.scoring.dependence import Dependence
 from mlflow_spark_groups.training import retraining, sparkml
 from mlflow_spark_groups.training.job import Job
 
 
-def fit_all(data: Any, driver: ModuleType, job: Job) -> Part:
+def fit_all(data: Any, driver: ModuleType, job: Job) -> tuple[Spec, Part]:
     """Fit the groups and their fallbacks, and bring over what stays of the base."""
     fitting, depth = sparkml if job.fits_on_jvm else driver, len(job.spec.keys)
-    whole = merge(fitting.fit_level(data, job, depth))
-    records = groups.join(whole.records)
-    if job.base:
-        job = retraining.after_groups(job, job.base.pack, records)
-    _judge(job, records, whole.abandoned)
-    levels = range(depth - 1, -1, -1) if job.fallback else ()
-    whole = merge([whole, *(part for level in levels for part in fitting.fit_level(data, job, level))])
-    records = groups.join(whole.records)
-    whole.records = [_with_fallback_totals(records, depth) if job.fallback else records]
-    _warn(job, records, whole.warnings)
-    if job.base:
-        base = job.base.pack
-        new, old = retraining.split(base, groups.join(whole.records))
-        whole.records = [new]
-        inherited = Part(
-            classes=set(base.spec.classes), outputs=base.spec.outputs, whole_groups=base.spec.whole_groups
+    if job.spec.whole_groups:
+        _refuse_mixed_series(job)
+    whole = Part()
+    for level in range(depth, -1 if job.fallback else depth - 1, -1):
+        whole = merge([whole, *fitting.fit_level(data, job, level)])
+        if whole.withdrawn:
+            return fit_all(data, driver, replace(job, withdrawn=job.withdrawn | whole.withdrawn))
+        if level == depth:
+            records = groups.join(whole.records)
+            job = retraining.after_groups(job, job.base.pack, records) if job.base else job
+            _judge(job, records, whole.abandoned)
+        if whole.dependence == Dependence.ORDER:
+            _refuse_mixed_series(job)
+    if (
+        whole.dependence == Dependence.ORDER
+        and not job.order_by
+        and not (job.spec.whole_groups or isinstance(data, pa.Table))
+    ):
+        raise InputError(
+            "The models' predictions depend on the order of their rows, and a Spark DataFrame has none. Pass order_by."
         )
-        whole = merge([whole, *driver.carry(data, job, old), inherited])
-    return whole
+    records = groups.join(whole.records)
+    records = fitted = _with_fallback_totals(records, depth) if job.fallback else records
+    whole.records, old = [records], records[:0]
+    if job.base:
+        records, old = retraining.split(job.base.pack, fitted, can_keep=not job.base_differs)
+        whole.records = [records]
+        carried = (
+            [retraining.inherited(job.base.pack, whole)]
+            if pc.any(pc.greater_equal(old["entry"], 0)).as_py()
+            else []
+        )
+        whole = merge([whole, *driver.carry(data, job, old), *carried])
+    _warn(job, fitted, old, whole.warnings)
+    needs_order = job.spec.has_predict or job.spec.whole_groups or whole.dependence == Dependence.ORDER
+    return job.spec if needs_order else replace(job.spec, order_by=[]), whole
+
+
+def _refuse_mixed_series(job: Job) -> None:
+    if job.fallback and job.order_by:
+        raise InputError(
+            "The models read their rows as one series, and a fallback would be fitted on many groups' series mixed "
+            "together. Leave out fallback."
+        )
 
 
 def _with_fallback_totals(records: pa.Table, depth: int) -> pa.Table:
@@ -77,13 +105,13 @@ def _judge(job: Job, records: pa.Table, abandoned: bool) -> None:
             f"{len(failed):,} of {len(records):,} {extent} failed, so nothing was logged. Mend the cause, or raise "
             f"max_failed (now {job.max_failed:g}) to keep the groups that fit.{_causes(job, failed)}"
         )
-    if len(failed) + len(rejected) == len(records):
+    if len(failed) + len(rejected) == len(records) and (job.base is None or job.base_differs):
         raise TrainingError(
             f"No group passed the gate, so nothing was logged. Loosen it or improve the model.{_causes(job, rejected)}"
         )
 
 
-def _warn(job: Job, records: pa.Table, of_fits: dict[str, str]) -> None:
+def _warn(job: Job, records: pa.Table, from_base: pa.Table, of_fits: dict[str, str]) -> None:
     """One warning for all that was left out, and one for all that the fits warned of."""
     is_group = records["level"].to_numpy() == len(job.spec.keys)
     notes = []
@@ -94,6 +122,17 @@ def _warn(job: Job, records: pa.Table, of_fits: dict[str, str]) -> None:
         if len(failed := _where(members, "failed")):
             count = f"{len(failed):,} of {len(members):,}"
             notes.append(f"{count} {table} failed (see load_model(uri).{table}):{_causes(job, failed)}")
+    fitted = records.filter(pc.equal(records["origin"], retraining.FITTED))
+    if len(partly := _where(fitted, "ok").filter(pc.field("error").is_valid())):
+        notes.append(
+            f"A candidate failed in {len(partly):,} groups, which chose among the others:{_causes(job, partly)}"
+        )
+    if len(kept := from_base.filter(pc.field("origin") == retraining.KEPT)):
+        notes.append(f"{len(kept):,} groups keep their model from base:{_causes(job, kept)}")
+    if job.frozen:
+        notes.append(
+            f"{len(job.frozen):,} fallbacks were carried from base unchanged, as the data lacks some of their groups."
+        )
     if notes:
         warn("\n".join(notes))
     if of_fits:
@@ -102,16 +141,15 @@ def _warn(job: Job, records: pa.Table, of_fits: dict[str, str]) -> None:
 
 
 def summary(table: pa.Table, key_count: int) -> dict[str, float]:
-    """Metrics for the logged model. Their number does not depend on the number of groups."""
+    """Metrics for the logged model. Like the report's, they cover every group that was measured, rejected or not."""
     table = table.filter(pc.equal(table["level"], key_count))
-    fitted = _where(table, "ok")
     figures = {
         "groups": len(table),
         **{f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")},
     }
     figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
-    for name in (name for name in fitted.column_names if name.startswith(groups.METRIC)):
-        values, metric = fitted[name].to_numpy(), name.removeprefix(groups.METRIC)
+    for name in (name for name in table.column_names if name.startswith(groups.METRIC)):
+        values, metric = table[name].to_numpy(), name.removeprefix(groups.METRIC)
         if (values := values[np.isfinite(values)]).size:
             figures |= {f"mean_{metric}": values.mean(), f"median_{metric}": np.median(values)}
     return {name: float(value) for name, value in figures.items()}

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from tqdm.auto import tqdm
 
+from mlflow_spark_groups.columns.column import Column
+from mlflow_spark_groups.columns.conversion import dense_vectors
 from mlflow_spark_groups.compiled.layout import positions
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import carry as carrying
 from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import is_loose
 from mlflow_spark_groups.pack.writer import Part, store_shards
 from mlflow_spark_groups.spark.slicing import CHUNK_ROWS
 from mlflow_spark_groups.training.fitting import fit_stream
 from mlflow_spark_groups.training.job import NO_ROWS, Job, Roles
 
 
-def prepare(df: pd.DataFrame, roles: Roles) -> tuple[pa.Table, pa.Schema, set[str]]:
-    """The columns in use, their types, and those of them that have one of pandas' own dtypes."""
+def prepare(df: pd.DataFrame, roles: Roles) -> tuple[pa.Table, pa.Schema, dict[str, Any]]:
+    """The columns in use, their types, and their dtypes."""
     if df.empty:
         raise InputError(NO_ROWS)
     used = df[roles.used]
+    for name in roles.features:
+        if (
+            used[name].dtype == object
+            and (cells := dense_vectors(given := used[name].to_numpy())) is not given
+        ):
+            used = used.assign(**{name: cells})
     for name in roles.keys:
         keyed.to_arrow(used[name], name)
     try:
@@ -31,7 +41,19 @@ def prepare(df: pd.DataFrame, roles: Roles) -> tuple[pa.Table, pa.Schema, set[st
         raise InputError(
             f"A column mixes types: {'; '.join(map(str, error.args))}. Give it one type."
         ) from error
-    return table, table.schema, {name for name, dtype in used.dtypes.items() if is_loose(dtype)}
+    return table.replace_schema_metadata(), table.schema, dict(used.dtypes)
+
+
+def array_length(table: pa.Table, name: str) -> int | None:
+    return pc.first(pc.list_value_length(table[name])).as_py()
+
+
+def is_binary(table: pa.Table, target: str) -> bool:
+    return set(keyed.to_arrow(table[target], target).unique().to_pylist()) <= {0, 1, None}
+
+
+def distinct_keys(table: pa.Table, keys: list[Column]) -> list[pa.Array]:
+    return [keyed.canonical(table[key.name], key) for key in keys]  # repeats do no harm
 
 
 def fit_level(table: pa.Table, job: Job, level: int) -> list[Part]:

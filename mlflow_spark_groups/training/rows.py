@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.columns.conversion import from_arrow, to_floats
+from mlflow_spark_groups.columns.order import sortable
+from mlflow_spark_groups.columns.values import Values
 from mlflow_spark_groups.compiled.inputs import Inputs, one_chunk
 from mlflow_spark_groups.compiled.layout import positions
 from mlflow_spark_groups.compiled.vectors import is_list
-from mlflow_spark_groups.frameworks.arrays import matrix_of
-from mlflow_spark_groups.internals.frames import column_values
 from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import names
-from mlflow_spark_groups.scoring import frames
+from mlflow_spark_groups.scoring.inputs import for_kernel
 from mlflow_spark_groups.spark.slicing import draw, mix
 from mlflow_spark_groups.training.job import Job
 
@@ -39,6 +39,8 @@ def _bits(column: pa.Array) -> np.ndarray:
     kind = column.type
     if pa.types.is_dictionary(kind):
         return _bits(column.dictionary_decode())
+    if isinstance(kind, pa.ExtensionType):
+        return _bits(column.storage)
     if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return column.cast(pa.float64()).fill_null(np.nan).to_numpy().view(np.uint64)
     if pa.types.is_integer(kind):
@@ -81,7 +83,7 @@ class Rows:
         table = self.table
         group = np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
         if self.job.order_by:
-            ordering = [keyed.sortable(table[name], name) for name in self.job.order_by]
+            ordering = [sortable(table[name], name, i == 0) for i, name in enumerate(self.job.order_by)]
             order = keyed.sort_order([pa.array(group), *ordering, pa.array(hashes)])
         elif keep_order:
             return self, _sums(hashes, self.sizes)
@@ -113,53 +115,27 @@ class Rows:
         return training, Rows(self.job, self.table.filter(chosen), held)
 
     @cached_property
-    def _frame(self) -> pd.DataFrame:
-        spec = self.job.spec
-        keys = set(names(spec.keys)) - set(names(spec.features))
-        return frames.to_frame(self.table, [column for column in self.job.columns if column.name not in keys])
-
-    @cached_property
-    def _widened(self) -> list[str]:
-        """Integer and boolean columns that became floats because some group has a null in them."""
-        whole = (
-            f.name for f in self.table.schema if pa.types.is_integer(f.type) or pa.types.is_boolean(f.type)
-        )
-        return [name for name in whole if self._frame[name].dtype.kind in "fO"]
-
-    @cached_property
-    def _selections(self) -> dict[tuple[str, ...], pd.DataFrame]:
-        return {}
+    def values(self) -> Values:
+        given = {name: from_arrow(self.table[name]) for name in self.table.column_names}
+        return Values.restore(given, self.job.columns)
 
     def frame(self, group: int, columns: list[str]) -> pd.DataFrame:
         """One group's rows, which do not depend on the groups beside it, and are the caller's to change."""
-        if (wanted := tuple(columns)) not in self._selections:
-            self._selections[wanted] = self._frame[columns].copy()
-        rows = self._selections[wanted].iloc[self.span(group)].copy()
-        rows.index = pd.RangeIndex(len(rows))
-        for name in self._widened:
-            if name in wanted and not (own := self.table[name][self.span(group)]).null_count:
-                rows[name] = own.to_numpy()
-        return rows
-
-    @cached_property
-    def feature_values(self) -> list[Any]:
-        return [
-            column_values(self._frame, self._frame.columns.get_loc(c.name)) for c in self.job.spec.features
-        ]
+        return self.values.frame(columns, self.span(group))
 
     @cached_property
     def matrix(self) -> np.ndarray | None:
-        return matrix_of(self.feature_values)
+        return self.values.matrix(names(self.job.spec.model_features))
 
     @cached_property
-    def inputs(self) -> Inputs:
-        return frames.program_inputs(self.feature_values, self.job.spec.features, len(self.table))
+    def inputs(self) -> tuple[Inputs, np.ndarray]:
+        return for_kernel(self.values, self.job.spec.model_features, len(self.table))
 
     @cached_property
     def truth(self) -> np.ndarray:
-        targets = self.job.spec.targets
-        return np.asarray(self._frame[targets[0] if len(targets) == 1 else targets])
+        targets = [np.asarray(self.values.arrays[name]) for name in self.job.spec.targets]
+        return targets[0] if len(targets) == 1 else np.column_stack(targets)
 
     @cached_property
     def weights(self) -> np.ndarray | None:
-        return self._frame[self.job.weight].to_numpy(np.float64, na_value=np.nan) if self.job.weight else None
+        return to_floats(self.values.arrays[self.job.weight]) if self.job.weight else None

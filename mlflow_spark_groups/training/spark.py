@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mlflow_spark_groups.columns.column import Column, is_number
 from mlflow_spark_groups.errors import AccessError, InputError, TrainingError
 from mlflow_spark_groups.pack import carry as carrying
 from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack import keys as keyed
 from mlflow_spark_groups.pack.columns import names
 from mlflow_spark_groups.pack.manifest import SHARDS
 from mlflow_spark_groups.pack.writer import Part, Shard
@@ -28,10 +30,38 @@ _MESSAGES = "shard string, body binary"
 Work = Callable[[Iterator[pa.RecordBatch]], Iterator[Shard | Part]]
 
 
-def prepare(df: Any, roles: Roles) -> tuple[Any, pa.Schema, set[str]]:
+def prepare(df: Any, roles: Roles) -> tuple[Any, pa.Schema, dict[str, Any]]:
     if df.isStreaming:
         raise InputError("The data is a stream, which has no end to train on. Read it as a batch.")
-    return df, pa.schema([(name, frames.arrow_type(df, name)) for name in roles.used]), set()
+    return df, pa.schema([(name, frames.arrow_type(df, name)) for name in roles.used]), {}
+
+
+def array_length(df: Any, name: str) -> int | None:
+    from pyspark.sql import functions as F
+
+    values = frames.value_column(df, name)
+    found = df.where(values.isNotNull()).select(F.size(values)).first()
+    return found and found[0]
+
+
+def is_binary(df: Any, target: str) -> bool:
+    kind = frames.arrow_type(df, target)
+    if pa.types.is_boolean(kind) or not is_number(kind):
+        return pa.types.is_boolean(kind)
+    return df.where(~frames.key_column(df, target).isin(0, 1)).select().isEmpty()
+
+
+def distinct_keys(df: Any, keys: list[Column]) -> list[pa.Array]:
+    from pyspark.sql import functions as F
+
+    # Python would get timestamps in the driver's local time, which repeats an hour.
+    columns = [frames.key_column(df, key.name) for key in keys]
+    exact = [F.unix_micros(c) if key.type == "instant" else c for c, key in zip(columns, keys, strict=True)]
+    rows = df.select(exact).distinct().collect()
+    return [
+        keyed.canonical(pa.array([row[i] for row in rows], key.arrow if key.type == "instant" else None), key)
+        for i, key in enumerate(keys)
+    ]
 
 
 def fit_level(df: Any, job: Job, level: int) -> list[Part]:
@@ -59,7 +89,7 @@ def fit_level(df: Any, job: Job, level: int) -> list[Part]:
         else:
             order = [F.xxhash64(*keys), *keys] if keys else []
         order += [_row_hash(rows)] if limit else []  # a sample is drawn by position
-        work = partial(_fit, job, level)
+        work = partial(_fit, job, level, {name: frames.arrow_type(df, name) for name in all_names})
         return _run(
             balanced.sortWithinPartitions(*order) if order else balanced.coalesce(1),
             work,
@@ -89,8 +119,10 @@ def _thin(rows: Any, key_count: int, level: int, wanted: int, job: Job) -> Any:
     return drawn.where(F.pmod("lot", F.col("count")) < wanted).select(rows.columns)
 
 
-def _fit(job: Job, level: int, batches: Iterator[pa.RecordBatch]) -> Iterator[Shard | Part]:
-    named = (pa.RecordBatch.from_arrays(batch.columns, names(job.columns)) for batch in batches)
+def _fit(
+    job: Job, level: int, kinds: dict[str, pa.DataType], batches: Iterator[pa.RecordBatch]
+) -> Iterator[Shard | Part]:
+    named = (frames.named(batch.columns, kinds) for batch in batches)
     return fit_stream(named, job, level, keep_order=False)
 
 

@@ -79,7 +79,7 @@ def test_entries_come_back_in_order_from_capped_shards(sizes, cuts):
         edges = sorted({0, *cuts, 8})
     written = [s for a, b in itertools.pairwise(edges) for s in shards.add(table[a:b])] + list(shards.close())
     files = [pq.ParquetFile(pa.BufferReader(shard.data)) for shard in written]
-    assert pa.concat_tables(file.read() for file in files).to_pylist() == table.to_pylist()
+    assert pa.concat_tables(file.read(table.column_names) for file in files).to_pylist() == table.to_pylist()
     assert [[f.metadata.row_group(i).num_rows for i in range(f.num_row_groups)] for f in files] == [
         s.blocks for s in part.shards
     ]

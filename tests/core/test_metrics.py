@@ -34,7 +34,7 @@ def test_classification_metrics_are_scikit_learns(sizes, seed, labels):
     truth, predicted = np.random.default_rng(seed).choice(labels, (2, sum(sizes)))
     ours = measure(truth, predicted, True, sizes)
     for i, (y, p) in groups(sizes, truth, predicted):
-        average = "binary" if {*y, *p} <= {0, 1} else "macro"
+        average = "binary" if {*truth} <= {0, 1} else "macro"
         own = oracle.precision_recall_fscore_support(y, p, average=average, zero_division=0)[:3]
         assert [ours[name][i] for name in ("precision", "recall", "f1")] == pytest.approx(own)
         assert ours["accuracy"][i] == pytest.approx(oracle.accuracy_score(y, p))

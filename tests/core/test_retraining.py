@@ -10,7 +10,7 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.training.estimators import digest
+from mlflow_spark_groups.training.fingerprints import digest
 from tests.support.data import assert_close, fit_each, predict_each, sales, to_spark, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]

@@ -5,8 +5,11 @@ import os
 import sys
 import uuid
 
+import mlflow
 import pytest
+from pyspark.sql import functions as F
 
+import mlflow_spark_groups as sg
 from mlflow_spark_groups.spark.threads import task_threads
 
 pytestmark = [pytest.mark.core, pytest.mark.skipif(os.cpu_count() < 2, reason="one core needs no limit")]
@@ -89,3 +92,21 @@ def test_nothing_changes_outside_a_task():
     environment, finders = dict(os.environ), list(sys.meta_path)
     with task_threads():
         assert (dict(os.environ), sys.meta_path) == (environment, finders)
+
+
+def test_training_and_scoring_run_on_the_tasks_cores(spark, experiment):
+    def fit(rows):
+        import joblib
+
+        return joblib.effective_n_jobs(-1)
+
+    def predict(cores_in_fit, rows):
+        import joblib
+
+        return [10.0 * cores_in_fit + joblib.effective_n_jobs(-1)] * len(rows)
+
+    df = spark.createDataFrame([(key, 1.0, 2.0) for key in (1, 1, 2, 2)], "store int, x double, y double")
+    uri = sg.train(df, fit, group_by="store", target="y", predict=predict).model_uri
+    by_udf = df.withColumn("prediction", mlflow.pyfunc.spark_udf(spark, uri)(F.struct("store", "x")))
+    for scored in (sg.load_model(uri).transform(df), by_udf):
+        assert [row.prediction for row in scored.collect()] == [11.0] * 4

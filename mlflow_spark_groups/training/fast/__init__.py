@@ -1,7 +1,7 @@
 """Quicker ways to the very model that an estimator's own ``fit`` gives.
 
 Each knows a few exact classes and parameters, is compared with ``fit`` on a sample of every task's groups,
-and steps aside for good at the first difference. Without this package, `fitting` would use ``Fitter``.
+and is withdrawn from the whole job at the first difference. Without this package, `fitting` would use ``Fitter``.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from mlflow_spark_groups.frameworks.pickling import forbidding_switch
 from mlflow_spark_groups.pack.writer import Part
 from mlflow_spark_groups.training.fast import forests, linear, unnamed
 from mlflow_spark_groups.training.fast.checked import CheckedFitter
-from mlflow_spark_groups.training.fitter import Fitter
+from mlflow_spark_groups.training.fitter import FAST_FIT, Fitter
 from mlflow_spark_groups.training.job import Job
 
 _NUMBERS = ("int", "uint", "float", "double", "bool", "decimal")
@@ -20,12 +20,13 @@ _NUMBERS = ("int", "uint", "float", "double", "bool", "decimal")
 
 def fitter(estimator: Any, job: Job, part: Part) -> Fitter:
     spec = job.spec
-    is_numeric = all(column.type.startswith(_NUMBERS) and not column.loose for column in spec.features)
-    if not is_numeric or job.weight or len(spec.targets) != 1:
-        return Fitter(estimator, job, part)
+    is_numeric = all(column.type.startswith(_NUMBERS) and not column.dtype for column in spec.model_features)
+    plain = Fitter(estimator, job, part)
+    if not is_numeric or job.weight or len(spec.targets) != 1 or (plain.name, FAST_FIT) in job.withdrawn:
+        return plain
     if linear.knows(estimator) and not forbidding_switch():  # its check unpickles what it wrote
         return linear.LinearFitter(estimator, job, part)
     for module in (forests, unnamed):
         if module.knows(estimator):
             return CheckedFitter(estimator, job, part, module.Shortcut)
-    return Fitter(estimator, job, part)
+    return plain

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlflow_spark_groups.pack.writer import Part
-from mlflow_spark_groups.training.fitter import Fitter, is_sampled
+from mlflow_spark_groups.training.fitter import FAST_FIT, Fitter, is_sampled
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import Rows
 
@@ -89,3 +89,4 @@ class CheckedFitter(Fitter):
     def _check(self, model: Any, own: Any) -> None:
         if model is not None and not same(model, own):
             self._make = None
+            self.withdraw(FAST_FIT)

@@ -22,7 +22,7 @@ from mlflow_spark_groups.frameworks.known import known_names
 from mlflow_spark_groups.pack.writer import Part
 from mlflow_spark_groups.training.fast import solvers, unnamed
 from mlflow_spark_groups.training.fast.checked import CheckedFitter, same
-from mlflow_spark_groups.training.fitter import Fitted, is_sampled
+from mlflow_spark_groups.training.fitter import FAST_FIT, Fitted, is_sampled
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import Rows
 
@@ -114,6 +114,8 @@ class LinearFitter(CheckedFitter):
                 rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
             )
             self._trusted = not pieces or self._matches(rows, *pieces[self._stamped % len(pieces)])
+            if not self._trusted:
+                self.withdraw(FAST_FIT)
         except Exception:  # `fit` either works, or gives the error that users know
             self._trusted = False
         if not self._trusted:

@@ -12,8 +12,8 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.pack.columns import Column
 from mlflow_spark_groups.pack.writer import Part, store_shards
-from mlflow_spark_groups.spark import frames, shipping
-from mlflow_spark_groups.training import estimators
+from mlflow_spark_groups.spark import shipping
+from mlflow_spark_groups.training import estimators, spark
 from mlflow_spark_groups.training.job import Job
 
 
@@ -26,18 +26,14 @@ def adapt(df: Any, job: Job) -> Job:
     if len(job.spec.targets) != 1 or job.functions:
         raise InputError("A Spark ML estimator takes one target and no predict function. Leave out the rest.")
 
-    from pyspark.sql import functions as F
-
     from mlflow_spark_groups.training.sparkml.group import recipes_of
 
     def measured(column: Column) -> Column:
         if column.type != "array" or column.width:
             return column
-        values = frames.value_column(df, column.name)
-        found = df.where(values.isNotNull()).select(F.size(values)).take(1)
-        if not found or not found[0][0]:
+        if not (width := spark.array_length(df, column.name)):
             raise InputError(f"The feature {column.name!r} is null or empty. Fill it, or leave it out.")
-        return replace(column, width=found[0][0])
+        return replace(column, width=width)
 
     job = replace(job, spec=replace(job.spec, features=[measured(column) for column in job.spec.features]))
     kinds = {recipe.classifies for recipe in recipes_of(job).values()}

@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 from mlflow_spark_groups import metrics
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, Fit, Recipe
+from mlflow_spark_groups.training.fitter import candidate_errors, describe_error
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.rows import FEWEST_PER_SIDE
 
@@ -43,7 +44,7 @@ class Group:
         rows = self._sample(given, job.max_rows(self._level) or given.size)
         training, judged = self._split(rows)
         training = self._arranged(training)
-        attempts, failure = [], None
+        attempts, failures = [], {}
         for name, recipe in self._recipes.items():
             try:
                 fit = recipe.fit(training.df)
@@ -51,9 +52,9 @@ class Group:
                     (name, fit, self._measure(recipe, fit, judged if options.test_size else training))
                 )
             except Exception as error:  # another candidate may do
-                failure = failure or error
-        if failure and not attempts:
-            raise failure
+                failures[name] = error
+        if not attempts:
+            raise next(iter(failures.values()))
         name, fit, scores = max(attempts, key=lambda attempt: metrics.merit(attempt[2]).item())
 
         prefix = options.metric_prefix
@@ -66,6 +67,7 @@ class Group:
             facts["fit_rows"] = rows.size
         facts |= {
             "status": "ok",
+            "error": candidate_errors({name: describe_error(error) for name, error in failures.items()}),
             "params": fit.params and json.dumps(fit.params, default=repr, sort_keys=True),
         }
         return entries.encode(fit.bundle, job.spec.program_inputs, set()), facts
@@ -116,4 +118,6 @@ class Group:
         if recipe.classifies:
             predicted = fit.bundle.classes_[predicted.astype(np.intp)]
         weights = scored[WEIGHT].to_numpy(np.float64) if WEIGHT in scored else None
-        return metrics.measure(scored[TRUTH].to_numpy(), predicted, recipe.classifies, weights=weights)
+        return metrics.measure(
+            scored[TRUTH].to_numpy(), predicted, recipe.classifies, weights=weights, binary=self._job.binary
+        )

@@ -13,6 +13,7 @@ from pyspark import inheritable_thread_target
 from pyspark.sql import functions as F
 from tqdm.auto import tqdm
 
+from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, feature
@@ -37,6 +38,9 @@ def select(df: Any, job: Job, level: int) -> Any:
     columns[TRUTH] = frames.key_column(df, job.spec.targets[0])  # which makes NaN null
     columns |= {WEIGHT: frames.column(job.weight).cast("double")} if job.weight else {}
     columns |= {f"__order{i}": frames.column(name) for i, name in enumerate(job.order_by)}
+    if job.order_by and job.spec.order_by[0].type == "string":  # raises if the text would sort wrongly
+        texts = df.select(columns["__order0"]).distinct().take(MOST_GROUPS)
+        sortable(pa.array([text for (text,) in texts], pa.string()), job.order_by[0], is_first=True)
     for i, key in enumerate(job.spec.keys[:level]):
         value = frames.key_column(df, key.name)
         columns[f"__key{i}"] = F.unix_micros(value) if key.type == "instant" else value

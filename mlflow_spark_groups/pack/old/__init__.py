@@ -1,0 +1,1 @@
+"""Readers for what only earlier versions of the format hold."""
