@@ -176,11 +176,14 @@ class Collector:
             else {}
         )
         listed = names(source.spec.features) if source and self._features is None else self._features
-        if listed is None and (listed := framework.features(model)) and example is not None:
-            true_names = {
-                framework.spelling(str(name)): name for name in example.columns
-            }  # LightGBM rewrites them
-            listed = [name if name in example else true_names.get(name, name) for name in listed]
+        if listed is None and (listed := framework.features(model)):
+            if self.spec.has_predict:  # the function may add columns itself, such as statsmodels' constant
+                listed = [name for name in listed if name != "const"]
+            if example is not None:  # LightGBM rewrites names, and the example has the true ones
+                true_names = dict(
+                    zip(framework.spellings(model, list(map(str, example))), example, strict=True)
+                )
+                listed = [name if name in example else true_names.get(name, name) for name in listed]
         if listed is None and example is not None:
             listed = [name for name in example.columns if name not in self._keys + self._order_by]
         if listed is None and not self.spec.has_predict:
@@ -297,7 +300,7 @@ class Collector:
             )
         framework.check_fitted(model)
         own = framework.features(model)
-        if own is not None and not set(own) <= set(map(framework.spelling, features)):
+        if own is not None and not set(own) <= set(framework.spellings(model, features)):
             raise InputError(
                 f"It was fitted on {own}, but the features are {features}. Name them all in features."
             )

@@ -5,7 +5,7 @@ A framework module defines ``FRAMEWORK``, a :class:`Framework`, and has a line i
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -41,7 +41,7 @@ def of(model: Any) -> Framework:
     return _of_class(type(model))  # type: ignore[arg-type]
 
 
-@cache
+@lru_cache(1024)  # bounded, since loading a pack makes new classes
 def _of_class(kind: type) -> Framework:
     for base in kind.__mro__:
         for package, name in _BY_PACKAGE.items():

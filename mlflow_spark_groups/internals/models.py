@@ -101,13 +101,14 @@ def take_over_input_checks(text_columns: list[str]) -> None:
     if server is None or task_context():
         signature._is_signature_from_type_hint = True  # which would change how a server reads JSON
         return
-    signature.inputs = inputs = Schema([ColSpec(AnyType(), name) for name in signature.inputs.input_names()])
+    names = signature.inputs.input_names()
+    signature.inputs = inputs = Schema([ColSpec(AnyType(), name) for name in names])
     parse_others = server.parse_csv_input
 
     def parse_csv_input(csv_input: Any, schema: Schema | None = None) -> pd.DataFrame:
         if schema is not inputs:
             return parse_others(csv_input, schema)
-        nulls = {name: [""] if name in text_columns else _NULL_WORDS for name in inputs.input_names()}
+        nulls = {name: [""] if name in text_columns else _NULL_WORDS for name in names}
         exactly = {
             "dtype_backend": "numpy_nullable",
             "float_precision": "round_trip",
