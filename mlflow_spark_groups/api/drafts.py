@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mlflow_spark_groups.api import pack_code
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack.builder import Draft, Part
+from mlflow_spark_groups.pack.code import needs as pack_code
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.writer import Draft, Part
-from mlflow_spark_groups.scoring.own import label_output
+from mlflow_spark_groups.scoring.predictor import label_output
 from mlflow_spark_groups.scoring.results import PROBA, check_on_unknown
 
 Functions = dict[str, Callable[..., Any]]

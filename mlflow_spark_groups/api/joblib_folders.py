@@ -15,7 +15,7 @@ from mlflow_spark_groups.api.key_files import INDEX, Key, file_names, index_of, 
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.api.patterns import EXAMPLE, Pattern
 from mlflow_spark_groups.errors import InputError, ScoringError, warn
-from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FUNCTIONS
 from mlflow_spark_groups.storage.store import Store
 

@@ -12,17 +12,19 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 
-from mlflow_spark_groups import frameworks, metrics
+from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.api import key_files
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.columns.names import as_names
 from mlflow_spark_groups.compiled.program import NotCompilable
+from mlflow_spark_groups.engines.spark import columns as frames
 from mlflow_spark_groups.errors import GroupsError, InputError, TrainingError, warn
+from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.frameworks.mleap import archive, checking, reader
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.mleap.checking import Checked
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import as_names, names
-from mlflow_spark_groups.spark import frames
 from mlflow_spark_groups.storage.redaction import redact
 from mlflow_spark_groups.storage.store import Store
 

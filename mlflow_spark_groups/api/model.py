@@ -13,14 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_spark_groups.api import provenance
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import InputError, UnknownGroupError
 from mlflow_spark_groups.flavor.mlmodel import open_pack
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import names
-from mlflow_spark_groups.pack.groups import FIELDS, METRIC
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.scoring import models, results, routing
+from mlflow_spark_groups.pack.records import FIELDS, METRIC
+from mlflow_spark_groups.scoring import loading as models
+from mlflow_spark_groups.scoring import results, routing
 from mlflow_spark_groups.storage.redaction import redact
 
 _LEADING = ("status", "rows")

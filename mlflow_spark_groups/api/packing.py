@@ -11,17 +11,18 @@ from mlflow.models import Model
 from mlflow.models.model import ModelInfo
 
 from mlflow_spark_groups.api import drafts
-from mlflow_spark_groups.api.collecting import Collector
+from mlflow_spark_groups.api.fitted_models import Collector
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
+from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.columns.names import Names, as_names
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks.entries import must_compile
-from mlflow_spark_groups.pack import code
+from mlflow_spark_groups.pack.builder import Draft, merge, store_shards
 from mlflow_spark_groups.pack.carry import carry
-from mlflow_spark_groups.pack.columns import Names, as_names, names
+from mlflow_spark_groups.pack.code import archives as code
 from mlflow_spark_groups.pack.manifest import USER_CODE, Spec
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.writer import Draft, merge, store_shards
 from mlflow_spark_groups.scoring.results import outputs_of
 from mlflow_spark_groups.storage.store import Store
 

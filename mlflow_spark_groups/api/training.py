@@ -11,16 +11,19 @@ from mlflow.models.model import ModelInfo
 
 from mlflow_spark_groups.api import drafts
 from mlflow_spark_groups.api.model import pack_of, uri_of
+from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.columns.names import Names
+from mlflow_spark_groups.engines import pandas
+from mlflow_spark_groups.engines.spark import engine as spark
+from mlflow_spark_groups.engines.spark import pack_copies as reach
+from mlflow_spark_groups.engines.spark.columns import ignores_case, is_spark
 from mlflow_spark_groups.flavor import saving
-from mlflow_spark_groups.frameworks import masking
-from mlflow_spark_groups.internals.models import no_autologging
-from mlflow_spark_groups.pack import code
-from mlflow_spark_groups.pack.columns import Names, names
-from mlflow_spark_groups.pack.writer import Draft
-from mlflow_spark_groups.spark import reach
-from mlflow_spark_groups.spark.frames import ignores_case, is_spark
+from mlflow_spark_groups.internals.mlflow import no_autologging
+from mlflow_spark_groups.pack.builder import Draft
+from mlflow_spark_groups.pack.code import archives as code
 from mlflow_spark_groups.storage.store import Store
-from mlflow_spark_groups.training import outcome, pandas, retraining, spark, sparkml
+from mlflow_spark_groups.training import levels as outcome
+from mlflow_spark_groups.training import masking, retraining, sparkml
 from mlflow_spark_groups.training.job import Job, Options, Roles, plan, with_arrays_spread, with_label_kind
 
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from mlflow_spark_groups.flavor.mlmodel import locate
+from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.pack.manifest import CHUNK, SHARDS, File
 from mlflow_spark_groups.pack.reader import read_manifest
-from mlflow_spark_groups.pack.verified import DamagedFileError, VerifiedFile, size_fault
 
 _STRIDE = 128 * CHUNK
 

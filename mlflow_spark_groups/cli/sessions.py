@@ -37,7 +37,7 @@ def read_parquet(spark: Any, uri: str, order_by: list[str]) -> Any:
 
     from mlflow_spark_groups.cli.cells import Cells
     from mlflow_spark_groups.cli.files import Sheet
-    from mlflow_spark_groups.pack.columns import quoted
+    from mlflow_spark_groups.columns.names import quoted
     from mlflow_spark_groups.storage.redaction import redact
 
     spark.conf.set(_GUESS_FOLDER_TYPES, "false")  # or the folder "store=007" is read as the number 7

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_spark_groups.compiled.vectors import is_list
+from mlflow_spark_groups.columns.arrays import is_list
 
 # What pandas makes of text by default: objects before pandas 3, and its `str` dtype from then on.
 _DEFAULT_TEXT = pd.Series(["text"]).dtype

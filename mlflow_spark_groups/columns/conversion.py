@@ -15,9 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.columns.arrays import is_list, one_chunk
 from mlflow_spark_groups.columns.column import Column, is_number, is_text
-from mlflow_spark_groups.compiled.inputs import one_chunk
-from mlflow_spark_groups.compiled.vectors import is_list
 from mlflow_spark_groups.errors import InputError
 
 Array = Any  # a NumPy array, or one of pandas' extension arrays

@@ -6,9 +6,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.columns.arrays import one_chunk
 from mlflow_spark_groups.columns.column import is_text
 from mlflow_spark_groups.columns.conversion import Array
-from mlflow_spark_groups.compiled.inputs import one_chunk
 from mlflow_spark_groups.errors import InputError
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_spark_groups.columns.arrays import one_chunk
+
 # What a column held, in the order in which NumPy widens them.
 NARROW, SINGLE, DOUBLE, TEXT, OTHER = range(5)
 # A row's status after the kernel, where it is not 0.
@@ -27,12 +29,6 @@ class Inputs(NamedTuple):
     kinds: np.ndarray
     text_letters: np.ndarray = _NO_TEXT[0]
     text_at: np.ndarray = _NO_TEXT[1]
-
-
-def one_chunk(array: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if isinstance(array, pa.ChunkedArray):
-        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    return array
 
 
 def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:

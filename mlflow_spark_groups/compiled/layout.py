@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Head, Link, Op, Program, Step, Trees
 
 # Positions in a program's code.
@@ -52,11 +53,6 @@ def flatten(program: Program) -> Flat:
         np.concatenate(numbers + terms, dtype=np.float64),
         words,
     )
-
-
-def positions(sizes: np.ndarray) -> np.ndarray:
-    """For runs of these sizes laid end to end, each element's position in its own run."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
 def _flatten_trees(trees: Trees) -> tuple[list[Any], list[Any]]:

@@ -51,7 +51,7 @@ def _resolve(uri: str) -> str:
         return uri
     import mlflow
 
-    from mlflow_spark_groups.internals.models import literal, model_location, run_location
+    from mlflow_spark_groups.internals.mlflow import literal, model_location, run_location
 
     try:
         if uri.startswith("runs:/"):

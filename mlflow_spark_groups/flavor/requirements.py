@@ -8,7 +8,7 @@ from typing import Any
 
 import mlflow
 
-from mlflow_spark_groups.internals.models import conda_environment
+from mlflow_spark_groups.internals.mlflow import conda_environment
 
 # What scoring imports. This package is not among them: it is on no index, so each model carries it.
 _SCORING = ("cachetools", "cloudpickle", "numba", "numpy", "pandas", "pyarrow")

@@ -19,13 +19,14 @@ from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 
 from mlflow_spark_groups import bootstrap, report
+from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import GroupsError, InputError
 from mlflow_spark_groups.flavor.mlmodel import FLAVOR_NAME, MLMODEL
 from mlflow_spark_groups.flavor.requirements import pins
 from mlflow_spark_groups.flavor.signature import signature_of
-from mlflow_spark_groups.internals import models as private
-from mlflow_spark_groups.pack import code, writer
-from mlflow_spark_groups.pack.columns import names
+from mlflow_spark_groups.internals import mlflow as private
+from mlflow_spark_groups.pack import builder as writer
+from mlflow_spark_groups.pack.code import archives as code
 from mlflow_spark_groups.pack.manifest import FORMAT
 from mlflow_spark_groups.storage.store import Store
 

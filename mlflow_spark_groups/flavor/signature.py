@@ -7,7 +7,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array
 
-from mlflow_spark_groups.pack.columns import Column
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.scoring.results import outputs_of
 

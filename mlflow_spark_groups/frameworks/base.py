@@ -12,8 +12,9 @@ import pandas as pd
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, NotCompilable
-from mlflow_spark_groups.frameworks import pickling, remainder
+from mlflow_spark_groups.frameworks import remainder
 from mlflow_spark_groups.frameworks.wrappers import first_reader
+from mlflow_spark_groups.pack.code import pickling
 
 
 class Table(NamedTuple):

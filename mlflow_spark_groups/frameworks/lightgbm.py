@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlflow_spark_groups.compiled.layout import positions
+from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from mlflow_spark_groups.compiled.layout import TREES, Flat, positions, trees_of
+from mlflow_spark_groups.columns.arrays import positions
+from mlflow_spark_groups.compiled.layout import TREES, Flat, trees_of
 from mlflow_spark_groups.compiled.program import Trees
-from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.pack.code import pickling
 
 LITERAL, NUMBERS, NODES, VALUES, WIDE_NODES = range(5)
 _COUNTS = struct.Struct("<QQ")  # buffers, bytes of pickle

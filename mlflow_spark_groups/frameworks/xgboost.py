@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_spark_groups.compiled.layout import positions
+from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names

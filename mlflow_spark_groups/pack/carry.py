@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack.builder import Part, Shard, ShardWriter
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.writer import Part, Shard, ShardWriter
 
 
 def carry(source: Pack, records: pa.Table, scoring_only: bool = False) -> Iterator[Shard | Part]:

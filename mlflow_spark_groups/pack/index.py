@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_spark_groups.compiled.inputs import one_chunk
+from mlflow_spark_groups.columns.arrays import one_chunk
 
 Comparable = tuple[tuple[bool, Any], ...]
 

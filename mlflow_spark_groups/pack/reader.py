@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, Bank
 from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
+from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names
 from mlflow_spark_groups.pack.manifest import MANIFEST, SHARDS, WIDENED, File, Manifest, digest
-from mlflow_spark_groups.pack.verified import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.storage.store import Store
 
 T = TypeVar("T")

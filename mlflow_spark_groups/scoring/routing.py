@@ -10,17 +10,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_spark_groups.columns.column import Column, parts_of
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.column import Column, names, parts_of
 from mlflow_spark_groups.columns.conversion import from_arrow, narrow, restore, to_moments
+from mlflow_spark_groups.columns.names import locate
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.values import Values
 from mlflow_spark_groups.compiled.inputs import REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
-from mlflow_spark_groups.internals.frames import column_names, column_values
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import locate, names
+from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.scoring import inputs, models, results
+from mlflow_spark_groups.scoring import kernel_inputs as inputs
+from mlflow_spark_groups.scoring import loading as models
+from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import PROBA, Scores
 
 # The kernel goes round the models with about this many rows for each, so that the inputs stay in the cache.

@@ -11,16 +11,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.column import Column, names
+from mlflow_spark_groups.columns.names import locate, quoted
+from mlflow_spark_groups.engines.spark import columns as spark_frames
+from mlflow_spark_groups.engines.spark import pack_copies as reach
+from mlflow_spark_groups.engines.spark import partitioning, udfs
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import cache
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import Column, locate, names, quoted
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import LEVEL
 from mlflow_spark_groups.scoring.routing import score
-from mlflow_spark_groups.spark import frames as spark_frames
-from mlflow_spark_groups.spark import partitioning, reach, udfs
 
 FEW_MODELS = 32  # calling this many once per batch costs less than a shuffle
 _SQL_TYPES = {"double": "double", "float": "float", "int64": "bigint", "bool": "boolean", "string": "string"}

@@ -19,7 +19,7 @@ from cachetools import LRUCache
 from urllib3.exceptions import ConnectTimeoutError
 
 from mlflow_spark_groups.bootstrap import private_folder
-from mlflow_spark_groups.internals.repositories import download_file, greet_server, open_repository
+from mlflow_spark_groups.internals.mlflow_repositories import download_file, greet_server, open_repository
 from mlflow_spark_groups.storage.backend import Fault, source_size
 from mlflow_spark_groups.storage.environment import applied
 

@@ -9,10 +9,11 @@ from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from mlflow_spark_groups import frameworks, metrics
+from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.internals.estimators import check_parameters
-from mlflow_spark_groups.training.features import picked_names
+from mlflow_spark_groups.training.array_features import picked_names
 
 
 def is_function(estimator: Any) -> bool:

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from mlflow_spark_groups.frameworks import libraries
-from mlflow_spark_groups.frameworks.definitions import CodePickler, contents, usage
-from mlflow_spark_groups.pack import code
+from mlflow_spark_groups.pack.code import archives as code
+from mlflow_spark_groups.pack.code import libraries
+from mlflow_spark_groups.pack.code.definitions import CodePickler, contents, usage
 
 _INCIDENTAL = (
     "__dict__",

@@ -10,16 +10,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from mlflow_spark_groups import metrics
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.column import Column, names
+from mlflow_spark_groups.columns.names import as_names, locate
+from mlflow_spark_groups.engines.spark.pack_copies import Source
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import Column, as_names, locate, names
-from mlflow_spark_groups.pack.groups import METRIC
+from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.spark.reach import Source
+from mlflow_spark_groups.pack.records import METRIC
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import estimators
-from mlflow_spark_groups.training.features import pick_parts, takes_cells
+from mlflow_spark_groups.training.array_features import pick_parts, takes_cells
 from mlflow_spark_groups.training.fingerprints import digest
 
 FALLBACK_ROWS = 100_000  # a fallback model fits on at most this many

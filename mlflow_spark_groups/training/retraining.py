@@ -11,18 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.chunks import Chunk
+from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.engines.spark.pack_copies import Source
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import groups
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import names
+from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack.builder import Part
 from mlflow_spark_groups.pack.index import keys_of
 from mlflow_spark_groups.pack.manifest import FUNCTIONS
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.writer import Part
 from mlflow_spark_groups.scoring.dependence import Dependence
 from mlflow_spark_groups.scoring.results import PROBA
-from mlflow_spark_groups.spark.reach import Source
-from mlflow_spark_groups.spark.slicing import Chunk
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.job import Job
 

@@ -10,16 +10,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.arrays import is_list, one_chunk, positions
+from mlflow_spark_groups.columns.chunks import draw, mix
+from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.conversion import from_arrow, to_floats
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.values import Values
-from mlflow_spark_groups.compiled.inputs import Inputs, one_chunk
-from mlflow_spark_groups.compiled.layout import positions
-from mlflow_spark_groups.compiled.vectors import is_list
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import names
-from mlflow_spark_groups.scoring.inputs import for_kernel
-from mlflow_spark_groups.spark.slicing import draw, mix
+from mlflow_spark_groups.compiled.inputs import Inputs
+from mlflow_spark_groups.scoring.kernel_inputs import for_kernel
 from mlflow_spark_groups.training.job import Job
 
 FEWEST_PER_SIDE = 2  # a group that cannot give training and held-out rows this many each is not split

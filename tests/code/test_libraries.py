@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mlflow_spark_groups.frameworks import libraries
+from mlflow_spark_groups.pack.code import libraries
 from mlflow_spark_groups.training.fingerprints import digest
 
 pytestmark = pytest.mark.core

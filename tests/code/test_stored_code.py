@@ -15,8 +15,9 @@ import pytest
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.api.model import pack_of
-from mlflow_spark_groups.frameworks import entries, pickling, restoring
-from mlflow_spark_groups.scoring.models import stored_definitions
+from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.pack.code import pickling, restoring
+from mlflow_spark_groups.scoring.loading import stored_definitions
 from tests.support.data import saved, to_spark, trained
 
 pytestmark = pytest.mark.core

@@ -16,8 +16,11 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from sklearn.svm import SVR
 
 from mlflow_spark_groups.training import fast
-from mlflow_spark_groups.training.fast import checked, forests, linear, solvers, unnamed
-from mlflow_spark_groups.training.fast.checked import same
+from mlflow_spark_groups.training.learners import array_fit as unnamed
+from mlflow_spark_groups.training.learners import forests, linear
+from mlflow_spark_groups.training.learners import linear_solvers as solvers
+from mlflow_spark_groups.training.learners import shortcut as checked
+from mlflow_spark_groups.training.learners.shortcut import same
 from tests.support.data import assert_close, fit_each, predict_each, sales, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment"), pytest.mark.filterwarnings("ignore")]

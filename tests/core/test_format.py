@@ -18,7 +18,8 @@ from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.pack import cache, writer
+from mlflow_spark_groups.pack import builder as writer
+from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.manifest import digest
 from mlflow_spark_groups.storage.store import Store
 from tests.support.data import assert_close, fit_each, predict_each, sales, saved

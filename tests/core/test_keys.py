@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from sklearn.linear_model import LinearRegression, Ridge
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.pack import groups
+from mlflow_spark_groups.pack import records as groups
 from tests.support.data import saved, trained
 
 pytestmark = pytest.mark.core

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
 from mlflow_spark_groups.errors import GroupsError
-from mlflow_spark_groups.metrics import REGRESSION, Gate, measure
+from mlflow_spark_groups.evaluation.metrics import REGRESSION, Gate, measure
 
 SIZES = st.lists(st.integers(2, 9), min_size=1, max_size=4)
 

@@ -18,7 +18,7 @@ from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeClassifier
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.pack import writer
+from mlflow_spark_groups.pack import builder as writer
 from mlflow_spark_groups.scoring import routing
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, saved, to_spark, trained
 

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.spark import partitioning
+from mlflow_spark_groups.engines.spark import partitioning
 from mlflow_spark_groups.training import job
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, to_spark, trained
 

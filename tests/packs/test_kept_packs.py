@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.frameworks import pickling
+from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FORMAT
 from tests.support.data import assert_close, sales, saved
 

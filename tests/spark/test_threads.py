@@ -10,7 +10,7 @@ import pytest
 from pyspark.sql import functions as F
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.spark.threads import task_threads
+from mlflow_spark_groups.engines.spark.threads import task_threads
 
 pytestmark = [pytest.mark.core, pytest.mark.skipif(os.cpu_count() < 2, reason="one core needs no limit")]
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.columns.names import locate
 from mlflow_spark_groups.compiled.program import NotCompilable, Trees
 from mlflow_spark_groups.compiled.tolerance import close
 from mlflow_spark_groups.errors import InputError, ScoringError
@@ -16,7 +17,6 @@ from mlflow_spark_groups.frameworks.entries import compile_model
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.mleap.reader import read_zip
 from mlflow_spark_groups.frameworks.mleap.writer import write
-from mlflow_spark_groups.pack.columns import locate
 
 TIE = 1e-12
 

@@ -11,10 +11,10 @@ import pandas as pd
 from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, NotCompilable, Op, Trees
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks import pickling
 from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.frameworks.sklearn.encoders import look_up
 from mlflow_spark_groups.frameworks.sklearn.tables import numbers
+from mlflow_spark_groups.pack.code import pickling
 
 _LARGEST_CODE = 4096
 

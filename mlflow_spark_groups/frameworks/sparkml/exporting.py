@@ -14,6 +14,7 @@ from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import SparkSession
 
+from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.compiled.program import NotCompilable
 from mlflow_spark_groups.errors import InputError, warn
 from mlflow_spark_groups.frameworks.mleap import checking
@@ -28,8 +29,7 @@ from mlflow_spark_groups.frameworks.sparkml.pipelines import (
     outside_columns,
     stages_of,
 )
-from mlflow_spark_groups.internals import jvm
-from mlflow_spark_groups.pack.columns import quoted
+from mlflow_spark_groups.internals import sparkml as jvm
 
 
 def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:

@@ -11,11 +11,12 @@ from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as F
 
+from mlflow_spark_groups.columns.column import Column, names
+from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.mleap import stages
 from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.sparkml import pipelines
-from mlflow_spark_groups.pack.columns import Column, names, quoted
 
 # The columns of the frames that a recipe takes, beside `feature(i)`.
 TRUTH, WEIGHT = "__truth", "__weight"

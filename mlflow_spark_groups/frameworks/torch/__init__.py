@@ -10,7 +10,7 @@ import pandas as pd
 from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.errors import import_extra
 from mlflow_spark_groups.frameworks.base import Framework
-from mlflow_spark_groups.internals.frames import columns_of
+from mlflow_spark_groups.internals.pandas import columns_of
 
 import_extra("torch", "torch")
 

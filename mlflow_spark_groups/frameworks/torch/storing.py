@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mlflow_spark_groups.frameworks import pickling, restoring
+from mlflow_spark_groups.pack.code import pickling, restoring
 
 _PICKLE_SIZE = struct.Struct("<Q")
 

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from mlflow_spark_groups.compiled import vectors
+from mlflow_spark_groups.columns import arrays as vectors
 from mlflow_spark_groups.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlflow_spark_groups.frameworks.pickling import forbidding_switch
-from mlflow_spark_groups.pack.writer import Part
-from mlflow_spark_groups.training.fast import forests, linear, unnamed
-from mlflow_spark_groups.training.fast.checked import CheckedFitter
-from mlflow_spark_groups.training.fitter import FAST_FIT, Fitter
+from mlflow_spark_groups.pack.builder import Part
+from mlflow_spark_groups.pack.code.pickling import forbidding_switch
 from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.learners import array_fit as unnamed
+from mlflow_spark_groups.training.learners import forests, linear
+from mlflow_spark_groups.training.learners.estimator import FAST_FIT, Fitter
+from mlflow_spark_groups.training.learners.shortcut import CheckedFitter
 
 _NUMBERS = ("int", "uint", "float", "double", "bool", "decimal")
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyspark.sql import functions as F
 
-from mlflow_spark_groups import metrics
+from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, Fit, Recipe
-from mlflow_spark_groups.training.fitter import candidate_errors, describe_error
 from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.learners.estimator import candidate_errors, describe_error
 from mlflow_spark_groups.training.rows import FEWEST_PER_SIDE
 
 PARTITION_ROWS = 50_000  # a fit depends on its partitions, so they follow the rows and not the cluster

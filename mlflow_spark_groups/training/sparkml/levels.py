@@ -13,20 +13,21 @@ from pyspark import inheritable_thread_target
 from pyspark.sql import functions as F
 from tqdm.auto import tqdm
 
+from mlflow_spark_groups.columns import keys as keyed
+from mlflow_spark_groups.columns.chunks import Chunk
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.order import sortable
+from mlflow_spark_groups.engines.spark import columns as frames
+from mlflow_spark_groups.engines.spark import shipping
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, feature
-from mlflow_spark_groups.pack import groups
-from mlflow_spark_groups.pack import keys as keyed
-from mlflow_spark_groups.pack.columns import Column
-from mlflow_spark_groups.pack.writer import Part, Shard, ShardWriter
-from mlflow_spark_groups.scoring.own import PREDICTION
-from mlflow_spark_groups.spark import frames, shipping
-from mlflow_spark_groups.spark.slicing import Chunk
+from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack.builder import Part, Shard, ShardWriter
+from mlflow_spark_groups.scoring.predictor import PREDICTION
 from mlflow_spark_groups.training import retraining
-from mlflow_spark_groups.training.fitter import describe_error
 from mlflow_spark_groups.training.job import NO_ROWS, Job
+from mlflow_spark_groups.training.learners.estimator import describe_error
 from mlflow_spark_groups.training.sparkml.group import Group, Rows, recipes_of
 
 AT_ONCE = 4  # groups; Spark ML leaves the cluster idle between its many short jobs

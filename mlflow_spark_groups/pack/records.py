@@ -1,0 +1,76 @@
+"""The groups table: one row per group or fallback model, sorted by level and key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mlflow_spark_groups.columns import keys
+from mlflow_spark_groups.columns.arrays import one_chunk
+from mlflow_spark_groups.columns.column import Column
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack.index import key_names, keys_of
+
+PAGE = 16384  # rows in a row group: finding one key reads one, and a footer that lists them all
+METRIC = "metric:"
+FIELDS = {
+    "level": pa.int8(),
+    "entry": pa.int64(),  # the model's position across all shards, or -1
+    "status": pa.string(),
+    "rows": pa.int64(),
+    "fit_rows": pa.int64(),
+    "unlabelled_rows": pa.int64(),
+    "sampled": pa.bool_(),
+    "error": pa.string(),
+    "origin": pa.string(),
+    "candidate": pa.string(),
+    "params": pa.string(),
+    "not_compiled": pa.string(),
+    "fingerprint": pa.int64(),
+}
+
+
+def records(columns: Sequence[Column], prefix: Sequence[pa.Array], count: int, **values: Any) -> pa.Table:
+    """Rows for keys, or for their prefixes. A value is one per row or one for all; the rest are null."""
+    padded = [*prefix, *(pa.nulls(count, column.arrow) for column in columns[len(prefix) :])]
+    table = dict(zip(key_names(len(columns)), padded, strict=True))
+    values["level"] = len(prefix)
+    for name, kind in (FIELDS | {name: pa.float64() for name in values if name.startswith(METRIC)}).items():
+        value = values.get(name)
+        is_column = isinstance(value, list | np.ndarray)
+        table[name] = pa.array(value, kind) if is_column else pa.repeat(pa.scalar(value, kind), count)
+    return pa.table(table)
+
+
+def replace(table: pa.Table, **columns: Any) -> pa.Table:
+    for name, values in columns.items():
+        values = pa.repeat(values, len(table)) if isinstance(values, str) else values
+        table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, FIELDS[name]))
+    return table
+
+
+def join(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="default")
+
+
+def in_order(table: pa.Table, columns: Sequence[Column]) -> pa.Table:
+    identity = ["level", *key_names(len(columns))]
+    table = table.take(keys.sort_order([table[name] for name in identity]))
+    repeated = np.flatnonzero(~keys.changes([one_chunk(table[name]) for name in identity], len(table)))
+    if repeated.size:
+        key = keys.describe(columns, keys_of(table, len(columns)), repeated[0])
+        raise InputError(f"There are two models for the group {key}. Give each key once.")
+    return table
+
+
+def serialize(table: pa.Table, key_count: int) -> tuple[bytes, list[list[str | None]]]:
+    """The file, and the first key of each of its pages."""
+    sink = pa.BufferOutputStream()
+    texts = [name for name, kind in FIELDS.items() if kind == pa.string()]
+    pq.write_table(table, sink, PAGE, compression="zstd", use_dictionary=texts, write_statistics=False)
+    firsts = table.select(["level", *key_names(key_count)]).take(np.arange(0, len(table), PAGE))
+    return sink.getvalue().to_pybytes(), [column.cast(pa.string()).to_pylist() for column in firsts.columns]

@@ -1,0 +1,153 @@
+"""Scoring with a model's own method, or with the user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.columns.column import Column
+from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks.arrays import for_arrays, ignores_names
+from mlflow_spark_groups.frameworks.base import Framework
+from mlflow_spark_groups.pack.manifest import Spec
+
+PREDICTION = "prediction"
+POINT_NAMES = (
+    PREDICTION,
+    "yhat",
+    "mean",
+    "predicted_mean",
+    "forecast",
+    "point",
+    "median",
+)  # among several outputs
+MISMATCH = "a compiled form in this pack predicted otherwise than its model, on this release of its library"
+
+
+@dataclass(frozen=True, slots=True)
+class Predictor:
+    """A model that is ready to be called."""
+
+    framework: Framework
+    model: Any
+    classes: Sequence[Any]
+    settings: Mapping[str, Any]  # the pack's, with its functions
+    bare: Any = None  # the model again, if it does the same with a matrix of the features
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        settings: Mapping[str, Any],
+        classes: Sequence[Any] = (),
+        features: list[str] | None = None,
+    ) -> Predictor:
+        framework = frameworks.of(model)
+        if "predict" in settings:
+            return cls(framework, model, classes, settings)
+        bare = for_arrays(model, features) if features else None
+        return cls(framework, framework.prepare(model, settings), classes, settings, bare)
+
+    @property
+    def may_depend_on_other_rows(self) -> bool:
+        """False for the libraries' own estimators, and where low precision would look like dependence."""
+        is_plain = type(self.model).__module__.startswith(("sklearn.dummy", "lightgbm.", "xgboost."))
+        is_coarse = self.settings.get("precision", "float32") != "float32"
+        return "predict" in self.settings or not (is_plain or is_coarse or ignores_names(self.model))
+
+    @property
+    def takes_columns(self) -> bool:
+        return self.framework.takes_columns and "predict" not in self.settings
+
+    def __call__(
+        self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str
+    ) -> dict[str, np.ndarray]:
+        """Each output as one value, or one flat vector, per row."""
+        count = _count(rows)  # before the model can change its frame
+        return _outputs(self._call(rows, method), count)
+
+    def point(
+        self, rows: pd.DataFrame | np.ndarray, method: str, targets: Sequence[str]
+    ) -> np.ndarray | None:
+        """What is measured against the targets, as (rows, targets), or None if no output stands for them."""
+        count, result = len(rows), self._call(rows, method)
+        if isinstance(result, pd.DataFrame | Mapping):
+            by_name = {str(name).lower(): name for name in result}
+            choices = [targets, *([name] for name in POINT_NAMES if len(targets) == 1)]
+            if chosen := next((c for c in choices if all(name.lower() in by_name for name in c)), None):
+                result = {name: result[by_name[name.lower()]] for name in chosen}
+        matrix = np.column_stack(list(_outputs(result, count).values()))
+        return matrix if matrix.shape[1] == len(targets) else None
+
+    def _call(self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str) -> Any:
+        if isinstance(rows, np.ndarray):
+            return getattr(self.bare, method)(rows)
+        if "predict" in self.settings:
+            return self.settings["predict"](self.model, rows)
+        return self.framework.predict(self.model, rows, method, self.settings)
+
+
+def _count(rows: pd.DataFrame | np.ndarray | dict[str, Any]) -> int:
+    return len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
+
+
+def _outputs(result: Any, rows: int) -> dict[str, np.ndarray]:
+    if isinstance(result, tuple):
+        result = {f"_{i}": part for i, part in enumerate(result)}
+    parts = result if isinstance(result, Mapping) else {PREDICTION: result}
+    return {str(name): _per_row(part, rows) for name, part in parts.items()}
+
+
+def veto(spec: Spec) -> str | None:
+    """Why no model of this pack is compiled, if so."""
+    if spec.has_predict:
+        return "the pack has a predict function"
+    return None if spec.method in ("", "predict", "predict_proba") else f"the pack's method is {spec.method}"
+
+
+def _per_row(part: Any, rows: int) -> np.ndarray:
+    array = np.asarray(part)
+    if array.shape[:1] != (rows,):
+        raise ValueError(
+            f"it gave an array of shape {array.shape} for {rows} rows; give one prediction a row"
+        )
+    if isinstance(part, pd.Series | pd.DataFrame) and part.index.dtype.kind == "i":
+        # Rows are numbered from 0, so those numbers in another order say where each value belongs.
+        order = np.argsort(part.index.to_numpy())
+        array = array[order] if np.array_equal(part.index[order], np.arange(rows)) else array
+    return array.reshape(rows) if array.size == rows else array.reshape(rows, -1)
+
+
+def describe_outputs(results: Mapping[str, np.ndarray]) -> list[Column]:
+    outputs = []
+    for name, array in results.items():
+        width = array.shape[1] if array.ndim > 1 else None
+        kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
+        types = {
+            "floating": "double",
+            "mixed-integer-float": "double",
+            "integer": "int64",
+            "boolean": "bool",
+            "string": "string",
+        }
+        if kind not in types:
+            raise InputError(f"The model predicts {kind} values. Predict numbers, booleans or text.")
+        outputs.append(
+            Column(name, "float" if width and array.dtype == np.float32 else types[kind], width=width)
+        )
+    return outputs
+
+
+def label_output(classes: set[Any]) -> tuple[list[Any], Column]:
+    """All labels of a pack's classifiers in order, and the column that holds one."""
+    kinds = set(map(type, classes))
+    if str in kinds and len(kinds) > 1:
+        raise InputError("Some models have text labels and others have numbers. Give the labels one type.")
+    kind = next(kind for kind in (str, float, int, bool) if kind in kinds)
+    name = {str: "string", float: "double", int: "int64", bool: "bool"}[kind]
+    return sorted(map(kind, classes)), Column(PREDICTION, name)

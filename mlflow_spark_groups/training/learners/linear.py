@@ -1,0 +1,169 @@
+"""Least squares and ridge, alone or after a scaler, for all groups of one size at once.
+
+No estimator is built per group. One real estimator is encoded with markers for its fitted arrays, and each
+group's entry is that stencil with its own numbers in their place.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.base import clone
+from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.pipeline import Pipeline
+
+from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.frameworks.known import known_names
+from mlflow_spark_groups.pack.builder import Part
+from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.learners import array_fit as unnamed
+from mlflow_spark_groups.training.learners import linear_solvers as solvers
+from mlflow_spark_groups.training.learners.estimator import FAST_FIT, Fitted, is_sampled
+from mlflow_spark_groups.training.learners.shortcut import CheckedFitter, same
+from mlflow_spark_groups.training.rows import Rows
+
+MOST_VALUES = 1 << 20  # in one group; a larger one gains nothing, and would be copied several times
+# Per step, each fitted attribute with the groups along its first axis.
+Attributes = list[dict[str, np.ndarray]]
+
+
+def _steps(estimator: Any) -> list[Any]:
+    return [step for _, step in estimator.steps] if type(estimator) is Pipeline else [estimator]
+
+
+def knows(estimator: Any) -> bool:
+    steps = _steps(estimator)
+    if not steps or not unnamed.knows(estimator) or not all(vars(s).keys() <= known_names(s) for s in steps):
+        return False
+    *scalers, model = steps
+    if type(model) not in (LinearRegression, Ridge) or model.positive:
+        return False
+    if type(model) is Ridge and not (
+        model.solver in ("auto", "cholesky") and isinstance(model.alpha, int | float) and model.alpha > 0
+    ):
+        return False
+    return len(scalers) < 2 and all(type(scaler) in solvers.SCALERS for scaler in scalers)
+
+
+class _Stencil:
+    def __init__(self, fitter: LinearFitter, pattern: Any, attributes: Attributes) -> None:
+        model, random, markers = copy.deepcopy(pattern), np.random.default_rng(0), []
+        for step, (own, fitted) in enumerate(zip(_steps(model), attributes, strict=True)):
+            for name, values in fitted.items():
+                if values.dtype.kind == "f":
+                    marker = random.uniform(1, 2, values.shape[1:])
+                    markers.append((step, name, marker.tobytes()))
+                    setattr(own, name, marker[()])
+                else:  # the same for all groups of this stencil
+                    setattr(own, name, type(getattr(own, name))(values[0]))
+        self.entry = entry = fitter.encode(model)
+        if entry.flat is None or entry.data is None:
+            raise ValueError(entry.not_compiled)
+        self._blanks = (entry.flat.numbers.tobytes(), entry.data)
+        self._holes = [
+            [
+                (step, name, blank.find(marker), len(marker))
+                for step, name, marker in markers
+                if marker in blank
+            ]
+            for blank in self._blanks
+        ]
+
+    def stamp(self, attributes: Attributes, members: np.ndarray) -> pa.Table:
+        count, filled = len(members), []
+        for blank, holes in zip(self._blanks, self._holes, strict=True):
+            filled.append(np.tile(np.frombuffer(blank, np.uint8), (count, 1)))
+            for step, name, start, size in holes:
+                values = np.ascontiguousarray(attributes[step][name][members]).reshape(count, -1)
+                filled[-1][:, start : start + size] = values.view(np.uint8)
+        numbers, data = filled[0].view(np.float64), filled[1]
+        columns = dict(zip(entries.ENTRY_SCHEMA.names, entries.to_table([self.entry]).columns, strict=True))
+        edges, zeros = np.arange(count + 1), np.zeros(count, np.int64)
+        own = {
+            "numbers": pa.ListArray.from_arrays((edges * numbers.shape[1]).astype(np.int32), numbers.ravel()),
+            "model": pa.Array.from_buffers(
+                pa.large_binary(), count, [None, pa.py_buffer(edges * data.shape[1]), pa.py_buffer(data)]
+            ),
+        }
+        return pa.table(
+            [own[name] if name in own else column.take(zeros) for name, column in columns.items()],
+            schema=entries.ENTRY_SCHEMA,
+        )
+
+
+class LinearFitter(CheckedFitter):
+    def __init__(self, estimator: Any, job: Job, part: Part) -> None:
+        super().__init__(estimator, job, part, unnamed.Shortcut)
+        self._stencils: dict[tuple[int, ...], _Stencil] = {}
+        self._pattern: Any = None
+        self._trusted, self._stamped = True, 0
+
+    def fit(self, rows: Rows) -> Fitted:
+        # A first model of its own tells the pack what the models give, and that they compile.
+        if not (self._trusted and self.part.outputs) or self.veto or rows.truth.dtype.kind not in "fiu":
+            return super().fit(rows)
+        matrix, y = rows.matrix, rows.truth
+        if matrix is None or matrix.dtype.char in "ef?" or y.dtype.char in "ef":  # not fitted in float64
+            return super().fit(rows)
+        try:
+            pieces = self._stamp_all(
+                rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
+            )
+            self._trusted = not pieces or self._matches(rows, *pieces[self._stamped % len(pieces)])
+            if not self._trusted:
+                self.withdraw(FAST_FIT)
+        except Exception:  # `fit` either works, or gives the error that users know
+            self._trusted = False
+        if not self._trusted:
+            return super().fit(rows)
+        rest = np.setdiff1d(
+            np.arange(len(rows)), np.concatenate([[], *(groups for _, groups in pieces)]), assume_unique=True
+        )
+        if len(rest):
+            pieces.append((super().fit(rows.select(rest)), rest))
+        return Fitted.gather(pieces, len(rows))
+
+    def _stamp_all(self, rows: Rows, matrix: np.ndarray, y: np.ndarray) -> list[tuple[Fitted, np.ndarray]]:
+        by_size, pieces = defaultdict(list), []
+        for group, size in enumerate(rows.sizes.tolist()):
+            by_size[size].append(group)
+        for size, listed in by_size.items():
+            if size * len(matrix) > MOST_VALUES:
+                continue
+            groups = np.array(listed)
+            taken = rows.starts[groups, None] + np.arange(size)
+            stack = matrix.take(taken, axis=1).transpose(1, 0, 2)  # indexing would scatter a column's rows
+            attributes, is_sure = solvers.solve(_steps(self.estimator), stack, y[taken])
+            ranks = attributes[-1].get("rank_", np.zeros(len(groups), np.int64))
+            for rank in np.unique(ranks[is_sure]).tolist():
+                members = np.flatnonzero(is_sure & (ranks == rank))
+                if (size, rank) not in self._stencils:
+                    first = [
+                        {name: values[members[:1]] for name, values in step.items()} for step in attributes
+                    ]
+                    self._stencils[size, rank] = _Stencil(self, self._fitted_pattern(), first)
+                pieces.append(
+                    (Fitted(self._stencils[size, rank].stamp(attributes, members)), groups[members])
+                )
+        return pieces
+
+    def _fitted_pattern(self) -> Any:
+        if self._pattern is None:
+            made_up = np.random.default_rng(0).normal(size=(len(self.features) + 8, len(self.features)))
+            self._pattern = clone(self.estimator).fit(
+                pd.DataFrame(made_up, columns=self.features), made_up[:, 0]
+            )
+        return self._pattern
+
+    def _matches(self, rows: Rows, stamped: Fitted, groups: np.ndarray) -> bool:
+        """Compare one group of the first piece, then of ever fewer pieces, with the estimator's own fit."""
+        self._stamped += 1
+        if not is_sampled(self._stamped):
+            return True
+        own = super(CheckedFitter, self).fit_group(rows, int(groups[0]))
+        return same(entries.decode(entries.from_table(stamped.table, 0)), own)
