@@ -1,7 +1,5 @@
 """An exported folder: a safely named file per key, and an index of each file's typed key."""
 
-from __future__ import annotations
-
 import io
 import os
 import re
@@ -41,17 +39,13 @@ def file_names(keys: list[Key], ending: str) -> list[str]:
 
 
 def index_of(pack: GroupedModel, keys: list[Key], files: list[str]) -> bytes:
-    columns = [
-        pa.array(own, kind) for own, kind in zip(zip(*keys, strict=True), pack.key_types, strict=False)
-    ]
+    by_column = zip(*keys, strict=True)
+    columns = [pa.array(values, kind) for values, kind in zip(by_column, pack.key_types, strict=False)]
     label = "file"
     while label in pack.group_by:
         label += "_"
-    sink = io.BytesIO()
-    pq.write_table(
-        pa.table([*columns, pa.array(files, pa.string())], names=[*pack.group_by[: len(columns)], label]),
-        sink,
-    )
+    table = pa.table([*columns, pa.array(files, pa.string())], [*pack.group_by[: len(columns)], label])
+    pq.write_table(table, sink := io.BytesIO())
     return sink.getvalue()
 
 

@@ -1,11 +1,12 @@
-"""Patterns such as ``{state}/{store:d}.joblib``, which say where a file's name holds its key."""
+"""Patterns such as ``{state}/{store:d}.joblib``, which say where a file's name holds its key.
 
-from __future__ import annotations
+The ``parse`` library is too lenient for keys: it reads "0x1F" as 31, lets a field span folders, and picks one
+reading of "x_y_z" under ``{a}_{b}`` without saying that there are two.
+"""
 
 import re
-from datetime import datetime
+from datetime import date, datetime
 from string import Formatter
-from typing import Any
 
 from mlflow_spark_groups.api.key_files import Key
 from mlflow_spark_groups.errors import InputError
@@ -26,25 +27,23 @@ class Pattern:
         self.fields = list(self.specs)
         if not self.fields or "" in self.specs:
             raise InputError(f"The pattern {pattern!r} needs a named field per key column, {EXAMPLE}.")
-        longest, shortest = "", ""
-        for literal, name, spec, _ in parts:
-            longest += re.escape(literal) + self._field(name, spec or "", longest, "[^/]+")
-            shortest += re.escape(literal) + self._field(name, spec or "", shortest, "[^/]+?")
-        self._longest, self._shortest = re.compile(longest), re.compile(shortest)
+        regex = ""
+        for literal, name, _, _ in parts:
+            regex += re.escape(literal)
+            if name is not None:  # a field that is repeated must repeat its text
+                group = f"f{self.fields.index(name)}"
+                regex += f"(?P={group})" if f"(?P<{group}>" in regex else f"(?P<{group}>{self._regex(name)})"
+        # A name is ambiguous if its text fields differ between a greedy and a lazy match.
+        self._longest, self._shortest = re.compile(regex), re.compile(regex.replace("[^/]+", "[^/]+?"))
 
-    def _field(self, name: str | None, spec: str, before: str, text: str) -> str:
-        if name is None:
-            return ""
-        group = f"f{self.fields.index(name)}"
-        if f"(?P<{group}>" in before:
-            return f"(?P={group})"
+    def _regex(self, name: str) -> str:
+        spec = self.specs[name]
         if re.fullmatch(r"0?\d*d", spec):
-            return f"(?P<{group}>-?[0-9]+)"
+            return "-?[0-9]+"
         if "%" in spec and not re.search("%[^YmdHMS]", spec):
-            digits = re.sub("%.", "[0-9]{2}", re.escape(spec).replace("%Y", "[0-9]{4}"))
-            return f"(?P<{group}>{digits})"
+            return re.sub("%.", "[0-9]{2}", re.escape(spec).replace("%Y", "[0-9]{4}"))
         if spec in ("", "s"):
-            return f"(?P<{group}>{text})"
+            return "[^/]+"
         raise InputError(
             f"The field {name!r} of {self.pattern!r} has the unknown type {spec!r}. Leave the type out for "
             "text, or use d for an integer, or %Y, %m, %d, %H, %M and %S for a date or time."
@@ -65,7 +64,7 @@ class Pattern:
             raise InputError(f"{name!r} does not fit {self.pattern!r}: {error}. Rename the file.") from error
 
 
-def _typed(text: str, spec: str) -> Any:
+def _typed(text: str, spec: str) -> str | int | date:
     if "%" in spec:
         time = datetime.strptime(text, spec)
         return time if "%H" in spec else time.date()

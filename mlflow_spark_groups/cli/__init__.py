@@ -1,22 +1,17 @@
 """The ``mlflow-spark-groups`` command. Commands import what they use when they run, so help is quick."""
 
 import warnings
-from typing import Any
 
 import click
 
-from mlflow_spark_groups.cli.bundling import mleap
-from mlflow_spark_groups.cli.examining import inspect, verify
-from mlflow_spark_groups.cli.moving import export, pack
-from mlflow_spark_groups.cli.predicting import predict
-from mlflow_spark_groups.cli.training import train
+from mlflow_spark_groups.cli import export, inspect, mleap, pack, predict, train, verify
 from mlflow_spark_groups.errors import GroupsError, GroupsWarning
 
 
 class _Commands(click.Group):
     """Prints each warning and error as one message."""
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         with warnings.catch_warnings():
             warnings.simplefilter("always", GroupsWarning)
             warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
@@ -29,15 +24,23 @@ class _Commands(click.Group):
                     raise
                 from mlflow_spark_groups.storage.redaction import describe
 
-                # Spark's errors go on with pages of Java's stack.
+                # Cut the Java stack trace from Spark's errors.
                 other = describe(error).split("\n\tat ")[0].split("\nJVM stacktrace")[0]
                 raise click.ClickException(str(error) if isinstance(error, GroupsError) else other) from error
 
 
 @click.group(
     cls=_Commands,
-    commands=[train, predict, inspect, verify, pack, export, mleap],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    commands=[
+        train.train,
+        predict.predict,
+        inspect.inspect,
+        verify.verify,
+        pack.pack,
+        export.export,
+        mleap.mleap,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.option("--traceback", is_flag=True, help="Show where an error arose.")
 @click.version_option(package_name="mlflow-spark-groups")

@@ -1,234 +1,252 @@
-"""Give types to columns that a file holds as text. A cell that could mean two things is refused."""
+"""Give types to the columns that a file holds as text. A cell that could mean two things is refused.
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+CSV libraries guess instead: DuckDB reads the key 1e3 as 1000, and 31/01/24 as a day in 2031.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow.compute import match_substring_regex as matches
 
-from mlflow_spark_groups.cli import dates
-from mlflow_spark_groups.cli.files import Sheet
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack.index import key_names
-from mlflow_spark_groups.pack.reader import Pack
 
-Column: TypeAlias = pa.ChunkedArray
+Cells: TypeAlias = pa.ChunkedArray
+Parser: TypeAlias = Callable[[str], Cells]  # gives the column of that name, typed
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|nan|null|none)$"
 _INTEGER = r"^(0|-?[1-9]\d*)$"
+_INT64 = r"^(0|-?[1-9]\d{0,17})$"
+_DECIMAL = r"^[+-]?\d*[.,]?\d+$"
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _LOOKS_NUMERIC = r"^[+-]?[.,]?\d([\d.,'\pZ]*\d)?([eE][+-]?\d+)?$"
 _BOOLEAN = r"(?i)^(true|false)$"
-_CODE = r"^0\d"
-_THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}([{separator}'\pZ]\d{{3}})+([{mark}]\d*)?$"
-_DATE = r"^\d{4}-\d\d-\d\d$"
 _TIME = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d"
 _ZONE = _TIME + r".*(Z|[+-]\d\d(:?\d\d)?)$"
 _TOTAL = r"(?i)^\s*(grand\s+)?(totals?|sum)\s*:?\s*$"
+_DAYS = (
+    *(mark.join(parts) for mark in "/-." for parts in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"))),
+    *("%m/%d/%Y", "%m-%d-%Y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
+)
+_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
+_UNCLEAR = "may have a thousands separator. Say which mark is the decimal one: --decimal . or --decimal ,"
 
 
-class Cells:
-    """Types the text columns of one sheet.
+@dataclass
+class Sheet:
+    """A file's rows, with a parser for each role that a column can have."""
 
-    ``measures`` are the columns that may hold numbers; together they show which decimal mark the file uses.
-    """
+    source: str
+    table: pa.Table
+    untyped: list[str]  # the columns that the file could only give as text
+    delimiter: str = ","
+    decimal: str | None = None  # the decimal mark, if the user stated it
+    _mark: str = field(default=".", init=False)
 
-    def __init__(self, sheet: Sheet, measures: Iterable[str], decimal: str | None) -> None:
-        self.sheet = sheet
-        self.stated = decimal is not None
-        self.mark = decimal or self._decimal_mark([name for name in measures if name in sheet.untyped])
-
-    def typed(self, readers: dict[str, Callable[[str], Column]]) -> pa.Table:
-        """The sheet's table, with each named column of text replaced by what its reader gives."""
-        table = self.sheet.table
-        for name, reader in readers.items():
-            if name in self.sheet.untyped:
-                table = table.set_column(table.column_names.index(name), name, reader(name))
+    def typed(self, parsers: dict[str, Parser]) -> pa.Table:
+        """The table, with each named column of text replaced by what its parser gives."""
+        names = [name for name in parsers if name in self.untyped]
+        numeric = (self.number, self.integer, self.number_or_text, self.label)
+        self._mark = self.decimal or self._decimal_mark([name for name in names if parsers[name] in numeric])
+        table = self.table
+        for name in names:
+            table = table.set_column(table.column_names.index(name), name, parsers[name](name))
         return table
 
-    def number(self, name: str) -> Column:
-        text = self._values(name)
+    def parser_for(self, column: Column) -> Parser:
+        """The parser that gives a feature or a target the type that it had in training."""
+        if (dtype := column.categories_dtype) is not None:
+            column = Column.of(column.name, pa.array(dtype.categories).type)
+            if column.type == "any":  # intervals and periods are matched by their text
+                return self.text
+        if column.type == "array" and column.name in self.untyped:
+            raise InputError(f"The feature {column.name!r} is an array, which CSV cannot hold. Use Parquet.")
+        if column.type in ("any", "category", "array"):
+            return self.number_or_text
+        if pa.types.is_integer(column.arrow):
+            return self.integer
+        return self.number if pa.types.is_floating(column.arrow) else partial(self.as_type, kind=column.arrow)
+
+    def text(self, name: str) -> Cells:
+        return pc.if_else(pc.equal(self.table[name], ""), None, self.table[name])
+
+    def number(self, name: str) -> Cells:
+        text = self._trimmed(name)
         if pc.count(text).as_py() and _all(text, _BOOLEAN):
             return pc.cast(text, pa.bool_())
-        separator = "," if self.mark == "." else "."
-        if self.stated:
-            grouped = _matches(text, _THOUSANDS.format(separator=separator, mark=self.mark))
+        separator = "," if self._mark == "." else "."
+        if self.decimal:
+            grouped = matches(text, rf"^[+-]?[1-9]\d{{0,2}}([{separator}'\pZ]\d{{3}})+([{self._mark}]\d*)?$")
             text = pc.if_else(grouped, pc.replace_substring_regex(text, rf"[{separator}'\pZ]", ""), text)
-        plain = pc.replace_substring(text, self.mark, ".")
-        wrong = pc.or_(pc.invert(_matches(plain, _NUMBER)), pc.match_substring(text, separator))
-        if pc.any(wrong).as_py():
-            if not self.stated and _matches(text.filter(wrong), _LOOKS_NUMERIC)[0].as_py():
-                self._refuse_unclear(name, wrong)
-            self._refuse(name, wrong, "is not a number. Correct or empty the cell, or do not use the column")
+        plain = pc.replace_substring(text, self._mark, ".")
+        wrong = pc.or_(pc.invert(matches(plain, _NUMBER)), pc.match_substring(text, separator))
+        if not self.decimal and _all(text.filter(wrong)[:1], _LOOKS_NUMERIC):
+            self._refuse(name, wrong, _UNCLEAR)
+        self._refuse(name, wrong, "is not a number. Correct or empty the cell, or do not use the column.")
         return pc.cast(plain, pa.float64())
 
-    def integer(self, name: str) -> Column:
-        """Numbers, as integers if all are written so: a float would merge large ones."""
-        text = self._values(name)
-        exact = _all(text, _INTEGER) and _all(text, r"^-?\d{1,18}$")
-        return pc.cast(text, pa.int64()) if exact else self.number(name)
+    def integer(self, name: str) -> Cells:
+        """Numbers, as integers if all are written so, because floats would merge large ones."""
+        text = self._trimmed(name)
+        return pc.cast(text, pa.int64()) if _all(text, _INT64) else self.number(name)
 
-    def measure(self, name: str) -> Column:
-        """Numbers if most cells are, so that a stray word is an error and not a column of text."""
-        text = self._values(name)
-        numeric = _share(text, _LOOKS_NUMERIC) >= 0.5 and not pc.any(_matches(text, _CODE)).as_py()
+    def number_or_text(self, name: str) -> Cells:
+        """Numbers if most cells are, so that a stray word is an error. A leading zero marks a code."""
+        text = self._trimmed(name)
+        numeric = _mostly_numbers(text) and not pc.any(matches(text, r"^0\d")).as_py()
         return self.number(name) if numeric or _all(text, _BOOLEAN) else self.key(name)
 
-    def label(self, name: str) -> Column:
-        """Class labels: whole numbers stay whole."""
-        values = self.measure(name)
+    def label(self, name: str) -> Cells:
+        """Class labels, among which whole numbers are integers."""
+        values = self.number_or_text(name)
         whole = pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py()
         return pc.cast(self.integer(name), pa.int64()) if whole else values
 
-    def order(self, name: str) -> Column:
-        """Values that sort as their writer meant them to."""
-        text = self._values(name)
+    def order(self, name: str) -> Cells:
+        """Numbers, dates, or text that sorts in the order of time."""
+        text = self._trimmed(name)
         if _all(text, _INTEGER):  # nanoseconds since 1970 do not fit a float
             return self.as_type(name, pa.int64())
         if _all(text, _TIME):
             return self.as_type(name, pa.timestamp("us", "UTC" if _all(text, _ZONE) else None))
-        if _all(text, r"^[+-]?\d*[.,]?\d+$"):
+        if _all(text, _DECIMAL):
             return self.number(name)
-        if (moments := self._dates(name, text)) is not None:
-            return moments
-        # Such as 2024/01 and 2024-W05: the year first, and padded to one length.
+        dates = self._dates(name, text)
+        if dates.null_count == text.null_count:
+            return dates
+        # Periods such as 2024/01 and 2024-W05 sort as text if the year is first and all have one length.
         lengths = pc.utf8_length(text)
-        wrong = pc.or_(pc.invert(_matches(text, r"^\d{4}\D")), pc.not_equal(lengths, pc.max(lengths)))
-        if pc.any(wrong).as_py():
-            self._refuse(name, wrong, "has no sure order. Use numbers, or dates written as 2024-01-31")
+        periods = pc.and_(matches(text, r"^\d{4}\D"), pc.equal(lengths, pc.mode(lengths)[0]["mode"]))
+        # The row at fault is one that is unlike most others, whichever kind those are.
+        kinds = [periods, pc.is_valid(dates), matches(text, _DECIMAL), matches(text, _TIME)]
+        wrong = pc.and_not(pc.is_valid(text), max(kinds, key=lambda fits: pc.sum(fits).as_py()))
+        self._refuse(name, wrong, "has no sure order. Use numbers, or dates written as 2024-01-31.")
         return text
 
-    def key(self, name: str) -> Column:
-        """Integers or dates if each cell is just how one is written, else text: "007" is not 7."""
-        text = self.as_type(name, pa.string())
+    def key(self, name: str) -> Cells:
+        """Integers or dates if every cell is clearly one, else text: "007" is not 7."""
+        text = self.text(name)
         if not pc.count(text).as_py():
             return text
-        if _all(text, _INTEGER) and pc.max(pc.utf8_length(text)).as_py() <= 18:
+        if _all(text, _INT64):
             return pc.cast(text, pa.int64())
-        if _all(text, _DATE):
+        if _all(text, r"^\d{4}-\d\d-\d\d$"):
             return self.as_type(name, pa.date32())
-        values, found = pc.unique(text).drop_null(), dates.readings(text)
-        if len(found) == 1 and pc.count_distinct(found[0]).as_py() == len(values):
-            return found[0]
-        self._refuse_lookalikes(name, values, values)
+        readings = _date_readings(text)
+        if len(readings) == 1 and pc.count_distinct(readings[0]) == pc.count_distinct(text):
+            return readings[0]
+        self._refuse_lookalikes(name, pc.unique(text), pc.unique(text))
         return text
 
-    def text_key(self, name: str, known: Column) -> Column:
-        """Text, in which a key that only looks like a known one is refused: a fallback would answer for it."""
-        text, known = self.as_type(name, pa.string()), pc.unique(known).drop_null()
-        values = pc.unique(text).drop_null()
-        if len(unknown := values.filter(pc.invert(pc.is_in(values, known)))):
-            self._refuse_lookalikes(name, unknown, known)
+    def text_key(self, name: str, known: Cells) -> Cells:
+        """Text. A key that only looks like a known one is refused, or a fallback would answer for it."""
+        values = pc.unique(text := self.text(name))
+        self._refuse_lookalikes(name, values.filter(pc.invert(pc.is_in(values, known))), pc.unique(known))
         return text
 
-    def _refuse_lookalikes(self, name: str, values: pa.Array, known: pa.Array) -> None:
-        looks = [pc.utf8_trim_whitespace(pc.utf8_normalize(own, "NFKC")) for own in (values, known)]
-        twins = known.take(pc.index_in(*looks))
-        if (at := pc.index(pc.not_equal(values, twins), True).as_py()) >= 0:
-            why = f"differs from {twins[at].as_py()!r} only in spaces or in how a letter is coded. Spell both alike"
-            self._refuse(name, pc.equal(self.sheet.table[name], values[at]), why)
-
-    def _dates(self, name: str, text: Column) -> Column | None:
-        if len(found := dates.readings(text)) > 1:
-            why = "may have the day or the month first. Write dates as 2024-01-31"
-            self._refuse(name, pc.not_equal(found[0], found[1]), why)
-        return found[0] if found else None
-
-    def as_type(self, name: str, kind: pa.DataType) -> Column:
-        """A column as the type that a model was trained on."""
-        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-            return pc.if_else(pc.equal(self.sheet.table[name], ""), None, self.sheet.table[name])
-        text = self._values(name, missing="^$")
+    def as_type(self, name: str, kind: pa.DataType) -> Cells:
+        """Exactly this type. Only an empty cell is null, so that "NA" is not taken for the null key."""
+        if pa.types.is_string(kind):
+            return self.text(name)
+        text = self._trimmed(name, missing="^$")
         if pa.types.is_integer(kind):
             text = pc.replace_substring_regex(text, r"\.0$", "")  # as pandas writes integers beside a null
-            if pc.any(wrong := pc.invert(_matches(text, _INTEGER))).as_py():
-                self._refuse(name, wrong, "is not a plain whole number, as this column's values must be")
+            why = "is not a plain whole number, as this column's values must be."
+            self._refuse(name, pc.invert(matches(text, _INTEGER)), why)
         elif pa.types.is_temporal(kind) and not getattr(kind, "tz", None):
-            text = text if (moments := self._dates(name, text)) is None else pc.cast(moments, pa.string())
+            text = pc.coalesce(pc.cast(self._dates(name, text), pa.string()), text)
         try:
             return pc.cast(text, kind)
-        except pa.ArrowException as error:
-            raise InputError(
-                f"Column {name!r} of {self.sheet.source} must hold values of type {kind}: {error}. "
-                "Correct the cell; dates are written as 2024-01-31."
-            ) from error
+        except pa.ArrowException:
+            why = (
+                f"is in a column that must hold values of type {kind}. Correct it; write dates as 2024-01-31."
+            )
+            for value in pc.unique(text):  # Arrow's error does not say which row failed
+                try:
+                    value.cast(kind)
+                except pa.ArrowException:
+                    self._refuse(name, pc.equal(text, value), why)
+            raise
 
     def refuse_totals(self) -> None:
         """A spreadsheet's last row is often a sum, which would train as one more row or group."""
-        for name in self.sheet.untyped:
-            text = self.sheet.table[name]
-            if len(text) and _matches(text[-1:], _TOTAL)[0].as_py():
-                totals = _matches(text, _TOTAL)
-                if pc.sum(totals).as_py() == 1:
-                    self._refuse(name, totals, "looks like the label of a totals row. Delete that row")
+        for name in self.untyped:
+            text = self.table[name]
+            if pc.any(matches(text[-1:], _TOTAL)).as_py() and pc.sum(matches(text, _TOTAL)).as_py() == 1:
+                self._refuse(
+                    name, matches(text, _TOTAL), "looks like the label of a totals row. Delete that row."
+                )
 
-    def _values(self, name: str, missing: str = _MISSING) -> Column:
-        text = pc.utf8_trim_whitespace(self.sheet.table[name])
-        return pc.if_else(_matches(text, missing), None, text)
+    def _trimmed(self, name: str, missing: str = _MISSING) -> Cells:
+        text = pc.utf8_trim_whitespace(self.table[name])
+        return pc.if_else(matches(text, missing), None, text)
+
+    def _dates(self, name: str, text: Cells) -> Cells:
+        """The cells as dates or times, null where they are neither."""
+        first, *others = _date_readings(text) or [pa.nulls(len(text))]
+        for other in others:
+            why = "may have the day or the month first. Write dates as 2024-01-31."
+            self._refuse(name, pc.not_equal(first, other), why)
+        return first
 
     def _decimal_mark(self, names: list[str]) -> str:
-        """The mark that some number proves: 2,5 and 0,125 do, but 1,250 does not."""
-        columns = {name: self._values(name) for name in names}
-        columns = {name: text for name, text in columns.items() if _share(text, _LOOKS_NUMERIC) >= 0.5}
-        for mark in ".,":
-            for text in columns.values():
-                decimal = _matches(text, rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$")
-                if pc.any(pc.and_not(decimal, _matches(text, r"^[+-]?[1-9]\d{0,2}.\d{3}$"))).as_py():
-                    return mark
-        # Files have semicolons where the comma is the decimal mark, and there 1.250 is over a thousand.
-        for name, text in columns.items() if self.sheet.semicolons else ():
-            if pc.any(pointed := _matches(text, r"^[+-]?\d+\.\d{3}$")).as_py():
-                self._refuse_unclear(name, pointed)
-        return "."
+        """The mark that most numbers prove: 2,5 and 0,125 prove the comma, but 1,250 does not."""
+        if self.delimiter != ";" and not any(
+            pc.any(matches(self.table[name], ",")).as_py() for name in names
+        ):
+            return "."
+        columns = {name: text for name in names if _mostly_numbers(text := self._trimmed(name))}
+        proofs = {".": 0, ",": 0}
+        for text in columns.values():
+            clear = text.filter(pc.invert(matches(text, r"^[+-]?[1-9]\d{0,2}.\d{3}$")))
+            for mark in proofs:
+                proofs[mark] += pc.sum(matches(clear, rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$")).as_py() or 0
+        # Semicolons suggest a decimal comma, and then 1.250 would be over a thousand.
+        if self.delimiter == ";" and not any(proofs.values()):
+            for name, text in columns.items():
+                self._refuse(name, matches(text, r"^[+-]?\d+\.\d{3}$"), _UNCLEAR)
+        return max(proofs, key=proofs.__getitem__)
 
-    def _refuse_unclear(self, name: str, wrong: Column) -> NoReturn:
-        why = "may have a thousands separator. Say which mark is the decimal one: --decimal . or --decimal ,"
-        self._refuse(name, wrong, why, end="")
+    def _refuse_lookalikes(self, name: str, values: pa.Array, known: pa.Array) -> None:
+        normalized = [pc.utf8_trim_whitespace(pc.utf8_normalize(keys, "NFKC")) for keys in (values, known)]
+        twins = known.take(pc.index_in(*normalized))
+        if (at := pc.index(pc.not_equal(values, twins), True).as_py()) >= 0:
+            why = f"differs from {twins[at].as_py()!r} only in spaces or in how a letter is coded. Spell both alike."
+            self._refuse(name, pc.equal(self.table[name], values[at]), why)
 
-    def _refuse(self, name: str, wrong: Column, why: str, end: str = ".") -> NoReturn:
-        row = pc.index(wrong, True).as_py()
-        value = self.sheet.table[name][row].as_py()
-        raise InputError(
-            f"{value!r} in column {name!r}, data row {row + 1} of {self.sheet.source}, {why}{end}"
-        )
-
-
-def typed_for(pack: Pack, sheet: Sheet, decimal: str | None, target: str | None = None) -> pa.Table:
-    """A sheet's table, with its text read as the types that a pack was made with."""
-    spec = pack.spec
-    columns = spec.features + ([replace(spec.outputs[0], name=target)] if target else [])
-    numbers = [own.name for own in columns if own.type.startswith(("int", "uint", "float", "double"))]
-    unknown = [own.name for own in columns if own.type in ("any", "category")]
-    cells = Cells(sheet, numbers + unknown, decimal)
-    readers: dict[str, Callable[[str], Column]] = {own.name: cells.order for own in spec.order_by}
-    for column in columns:
-        if column.type == "array" and column.name in sheet.untyped:
-            raise InputError(f"The feature {column.name!r} is an array, which CSV cannot hold. Use Parquet.")
-        if column.type.startswith(("int", "uint")):
-            readers[column.name] = cells.integer
-        elif column.name in numbers + unknown:
-            readers[column.name] = cells.number if column.name in numbers else cells.measure
-        elif column.type != "array":
-            readers[column.name] = partial(cells.as_type, kind=column.arrow)
-    for key, stored in zip(spec.keys, key_names(len(spec.keys)), strict=True):
-        if key.type == "string" and key.name in sheet.untyped:
-            readers[key.name] = partial(cells.text_key, known=pack.groups([stored])[stored])
-        else:
-            readers[key.name] = partial(cells.as_type, kind=key.arrow)
-    return cells.typed(readers)
+    def _refuse(self, name: str, wrong: Cells, why: str) -> None:
+        """Raise for the first row that ``wrong`` marks, if it marks any."""
+        if (row := pc.index(wrong, True).as_py()) >= 0:
+            value = self.table[name][row].as_py()
+            raise InputError(f"{value!r} in column {name!r}, data row {row + 1} of {self.source}, {why}")
 
 
-def _matches(text: Column, pattern: str) -> Column:
-    return pc.match_substring_regex(text, pattern)
+def _date_readings(text: Cells) -> list[Cells]:
+    """The column as dates, under the formats that fit most cells. Two readings mean that it is ambiguous."""
+    values, readings = pc.unique(text).drop_null(), list[pa.Array]()
+    cells = values.to_pylist()
+    for spelling in _FORMATS if cells else ():
+        if pd.notna(
+            pd.to_datetime(cells[0], format=spelling, errors="coerce")
+        ):  # rules out most formats quickly
+            parsed = pa.array(pd.to_datetime(cells, format=spelling, errors="coerce"), pa.timestamp("us"))
+            reading = parsed if "%M" in spelling else parsed.cast(pa.date32())
+            readings += [] if reading in readings else [reading]
+    fewest = min((reading.null_count for reading in readings), default=0)
+    return [
+        pc.take(reading, pc.index_in(text, values)) for reading in readings if reading.null_count == fewest
+    ]
 
 
-def _all(text: Column, pattern: str) -> bool:
-    return pc.all(_matches(text, pattern), min_count=0).as_py()
+def _all(text: Cells, pattern: str) -> bool:
+    return pc.all(matches(text, pattern), min_count=0).as_py()
 
 
-def _share(text: Column, pattern: str) -> float:
-    """The share of cells that match, among those with a value; 1 if none has."""
-    share = pc.mean(_matches(text, pattern)).as_py()
-    return 1.0 if share is None else share
+def _mostly_numbers(text: Cells) -> bool:
+    share = pc.mean(matches(text, _LOOKS_NUMERIC)).as_py()
+    return share is None or share >= 0.5

@@ -1,45 +1,38 @@
 """Read and write the tables that commands take: Parquet or CSV, here or in a store."""
 
-import glob
+import csv
+import io
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import duckdb
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.cli.cells import Parser, Sheet
+from mlflow_spark_groups.cli.options import CsvFormat
+from mlflow_spark_groups.compiled.layout import unflatten
 from mlflow_spark_groups.errors import InputError, MissingFileError
+from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.pack.index import key_names
+from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.report.spreadsheet import write_csv
 from mlflow_spark_groups.storage.redaction import redact
 from mlflow_spark_groups.storage.store import Store
 
 PARQUET = (".parquet", ".pq")
-HEADER_WITHIN = 50
-# Cells come as text, and the header as a row, because the sniffer's own guesses lose data: it reads the key
-# "#1" as a comment and "1e3" as a number. No cell is null, so a null is padding and marks a short row.
-_READ_CSV = """
-    FROM read_csv($path, all_varchar = true, header = false, comment = '', quote = '"', escape = '"',
-        null_padding = true, nullstr = chr(1), parallel = false, hive_partitioning = false {delimiter})
-"""
-
-
-@dataclass
-class Sheet:
-    """A file's rows. ``untyped`` names the columns that the file could only give as text."""
-
-    source: str
-    table: pa.Table
-    untyped: set[str] = field(default_factory=set)
-    semicolons: bool = False
+HEADER_WITHIN = 50  # rows
+BATCH_ROWS = 500  # held as Python strings at a time
+STAND_IN = "\x1f"  # for a separator of several characters, which the csv module does not take
 
 
 def is_parquet(uri: str) -> bool:
@@ -47,23 +40,48 @@ def is_parquet(uri: str) -> bool:
     return uri.lower().endswith((*PARQUET, "/")) or Path(uri).is_dir()
 
 
-def is_remote(uri: str) -> bool:
-    return re.match(r"[a-z][a-z0-9-]+:/", uri) is not None
-
-
-def read_sheet(uri: str, needed: Sequence[str], delimiter: str | None = None) -> Sheet:
+def read_sheet(uri: str, needed: Sequence[str], csv_format: CsvFormat) -> Sheet:
     """Read a file, or a folder of Parquet files, that must have the ``needed`` columns."""
     with TemporaryDirectory() as scratch:
-        path = _local_copy(uri, Path(scratch))
-        shown = redact(uri)
-        sheet = _read_parquet(shown, path) if is_parquet(uri) else _read_csv(shown, path, needed, delimiter)
+        path, shown = _local_copy(uri, Path(scratch)), redact(uri)
+        sheet = _read_parquet(shown, path) if is_parquet(uri) else _read_csv(shown, path, needed, csv_format)
     _require_columns(shown, sheet.table.column_names, needed)
+    sheet.decimal = csv_format.decimal
     return sheet
+
+
+def read_for_pack(
+    pack: Pack, uri: str, csv_format: CsvFormat, target: str | None = None
+) -> tuple[Sheet, pa.Table]:
+    """A file as it is, and with the pack's columns in the types that they had in training."""
+    spec = pack.spec
+    targets = [replace(spec.outputs[0], name=target)] if target else []
+    sheet = read_sheet(uri, [column.name for column in spec.inputs + targets], csv_format)
+    parsers: dict[str, Parser] = {column.name: sheet.order for column in spec.order_by}
+    parsers |= {column.name: sheet.parser_for(column) for column in spec.features + targets}
+    if unrecorded := {c.name for c in spec.features if c.type == "any"}.intersection(sheet.untyped):
+        parsers |= dict.fromkeys(unrecorded & _encoded_text(pack), sheet.text)
+    for key, stored in zip(spec.keys, key_names(len(spec.keys)), strict=True):
+        if key.type == "string" and key.name in sheet.untyped:
+            parsers[key.name] = partial(sheet.text_key, known=pack.groups([stored])[stored])
+        else:
+            parsers[key.name] = partial(sheet.as_type, kind=key.arrow)
+    return sheet, sheet.typed(parsers)
+
+
+def _encoded_text(pack: Pack) -> set[str]:
+    """The features that the first model, if it compiled, looks up as text."""
+    entry, inputs = entries.from_table(pack.block(0), 0), pack.spec.program_inputs
+    # An MLeap bundle spells numeric categories as text too, so its words prove nothing.
+    if entry.flat is None or frameworks.named(entry.kind).self_scoring:
+        return set()
+    steps = unflatten(entry.flat).steps
+    return {inputs[i] for step in steps if step.words for i in step.sources if i < len(inputs)}
 
 
 def _local_copy(uri: str, scratch: Path) -> Path:
     """The path of a local file or folder. A remote one, a folder if it ends in "/", is fetched first."""
-    if not is_remote(uri):
+    if not re.match(r"[a-z][a-z0-9-]+:/", uri):
         if not Path(uri).exists():
             raise MissingFileError(f"There is no file or folder {Path(uri).absolute()}. Check the path.")
         return Path(uri)
@@ -89,13 +107,9 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
 def write_table(table: pa.Table, uri: str) -> None:
     """Write Parquet or CSV, as the name's ending says. The file appears whole or not at all."""
     folder, slash, name = uri.rpartition("/")
-    Store(folder + slash or ".").put(name, table_bytes(table, parquet=is_parquet(uri)))
-
-
-def table_bytes(table: pa.Table, *, parquet: bool) -> bytes:
-    sink = pa.BufferOutputStream()
-    (pq.write_table if parquet else write_csv)(table, sink)
-    return sink.getvalue().to_pybytes()
+    sink = io.BytesIO()
+    (pq.write_table if is_parquet(uri) else write_csv)(table, sink)
+    Store(folder + slash or ".").put(name, sink.getvalue())
 
 
 def _read_parquet(uri: str, path: Path) -> Sheet:
@@ -111,7 +125,7 @@ def _read_parquet(uri: str, path: Path) -> Sheet:
         _require_columns(uri, schemas[0].names, [])
         schema = _union(uri, [*schemas, in_folders])
         found = ds.dataset(path, schema, partitioning=ds.partitioning(in_folders, flavor="hive"))
-        return Sheet(uri, found.to_table(), set(in_folders.names))
+        return Sheet(uri, found.to_table(), in_folders.names)
     except pa.ArrowException as error:
         raise InputError(
             f"{uri} cannot be read as Parquet: {error}. Its files must be whole, and agree on each column's type."
@@ -134,57 +148,85 @@ def _union(uri: str, schemas: list[pa.Schema]) -> pa.Schema:
     return pa.unify_schemas(columns, promote_options="permissive")
 
 
-def _read_csv(uri: str, path: Path, needed: Sequence[str], delimiter: str | None) -> Sheet:
-    values = {"path": glob.escape(str(path.absolute()))} | ({"delimiter": delimiter} if delimiter else {})
-    query = _READ_CSV.format(delimiter=", delim = $delimiter" if delimiter else "")
-    try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-            connection.execute("SET enable_progress_bar = false")
-            cells = pa.table(connection.sql(query, params=values))
-    except duckdb.Error as error:
-        cause = re.split(r"Possible |The search space", str(error))[0].partition("Error: ")[2]
-        raise InputError(
-            f"{uri} cannot be read as CSV: {' '.join(cause.split()).rstrip('.')}. Save it as CSV in UTF-8, "
-            "with one kind of line ending, every quote closed and as many cells in each row as in the header."
-        ) from error
-    with path.open("rb") as file:
-        semicolons = b";" in file.read(1024)
-    table = _below_header(uri, cells, needed)
-    return Sheet(uri, table, set(table.column_names), semicolons)
+def _read_csv(uri: str, path: Path, needed: Sequence[str], csv_format: CsvFormat) -> Sheet:
+    """The named columns under the header, as text."""
+    text, stated = _decode(uri, path, csv_format.encoding), (csv_format.delimiter or "").replace(r"\t", "\t")
+    text, delimiters = (text.replace(stated, STAND_IN), STAND_IN) if len(stated) > 1 else (text, stated)
+    names, header_row, delimiter = _find_header(uri, text[: 1 << 22], delimiters or ",;\t|", needed)
+    named = [i for i, name in enumerate(names) if name]  # pandas and R write their row index without a name
+    schema, width = pa.schema({names[i]: pa.string() for i in named}), named[-1] + 1
+
+    if ' "' in text or '" ' in text:  # the csv module allows no spaces around a cell's quotes
+        text = re.sub(rf'(?<![^\r\n{re.escape(delimiter)}]) ?("(?:[^"]|"")*+") *', r"\1", text)
+    rows, batches = (
+        islice(_rows(uri, text, delimiter, strict=True), header_row + 1, None),
+        list[pa.RecordBatch](),
+    )
+    while batch := list(islice(rows, BATCH_ROWS)):
+        for number, row in enumerate(batch, len(batches) * BATCH_ROWS + 1):
+            if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
+                raise InputError(
+                    f"Data row {number} of {uri} has {len(row)} cells, {row}, and the header has {width}. "
+                    "Mend or delete the row, and put quotes around any cell that holds the separator."
+                )
+        columns = list(zip(*batch, strict=False))
+        batches.append(pa.record_batch([columns[i] for i in named], schema))
+    table = pa.Table.from_batches(batches, schema).combine_chunks()
+    if delimiter == STAND_IN:
+        table = pa.table(
+            [pc.replace_substring(cells, STAND_IN, stated) for cells in table.columns], schema.names
+        )
+    return Sheet(uri, table, schema.names, delimiter)
 
 
-def _below_header(uri: str, cells: pa.Table, needed: Sequence[str]) -> pa.Table:
-    """The named columns under the first row that has the needed names, without blank rows."""
-    filled = np.array([_filled(column) for column in cells.columns], bool)
-    written = filled.any(axis=0)
-    cells, filled = cells.filter(written), filled[:, written]
-    if not len(cells):
-        raise InputError(f"{uri} is empty. It needs a header row with {_listing(needed)}, then data.")
-    top = [
-        _as_needed([cell.strip() for cell in row.values() if cell is not None], needed)
-        for row in cells.slice(0, HEADER_WITHIN).to_pylist()
+def _find_header(uri: str, text: str, delimiters: str, needed: Sequence[str]) -> tuple[list[str], int, str]:
+    """The names, position and separator of the first row that has the most needed names."""
+    rows = [
+        (_as_needed([cell.strip() for cell in row], needed), at, delimiter)
+        for delimiter in delimiters
+        for at, row in enumerate(islice(_rows(uri, text, delimiter, strict=False), HEADER_WITHIN))
     ]
-    at = max(range(len(top)), key=lambda i: (len(set(needed) & set(top[i])), -i))
-    # A copy, not a slice: in some releases of Arrow (21 is one), if_else turns sliced text into zeros.
-    names, rows = top[at], cells.take(pa.array(range(at + 1, len(cells)), pa.int64()))
+    if not rows:
+        raise InputError(f"{uri} is empty. It needs a header row with {_listing(needed)}, then data.")
+    names, at, delimiter = max(rows, key=lambda row: (len(set(needed) & set(row[0])), -row[1], len(row[0])))
     if len(names) == 1 and not set(needed) <= set(names):
         raise InputError(
             f"{uri} reads as one column, starting with {names[0][:80]!r}, and needs {_listing(needed)}. "
-            "Make sure that each row has as many cells as the header, or name the separator with --delimiter."
+            "Name the separator with --delimiter."
         )
     _require_columns(uri, [name for name in names if name], needed)
+    return names, at, delimiter
 
-    width = max(i for i, name in enumerate(names) if name) + 1
-    ragged = filled[width:, at + 1 :].any(axis=0) | pc.is_null(rows.column(width - 1)).to_numpy()
-    if ragged.any():
-        row = int(ragged.argmax())
-        found = [cell for cell in rows.slice(row, 1).to_pylist()[0].values() if cell is not None]
+
+def _decode(uri: str, path: Path, encoding: str) -> str:
+    with path.open("rb") as file:
+        data = pa.input_stream(file, {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower())).read()
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"Data row {row + 1} of {uri} has {len(found)} cells, {found}, and the header has {width}. "
-            "Mend or delete the row, and put quotes around any cell that holds the separator."
-        )
-    # A column with no name is the row index that pandas and R write.
-    return pa.table({name: rows.column(i) for i, name in enumerate(names) if name})
+            f"Line {line} of {uri} is not {encoding}: it has {data[error.start : error.end]!r}. "
+            "Name the file's encoding, such as --encoding cp1252 or --encoding utf-16."
+        ) from error
+
+
+def _rows(uri: str, text: str, delimiter: str, strict: bool) -> Iterator[list[str]]:
+    """The rows that are not blank. DuckDB would drop all rows after an unclosed quote, without an error."""
+    csv.field_size_limit(2**31 - 1)  # the default refuses a cell of more than 128 kB
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    reader, done = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=not strict), 0
+    try:
+        for row in reader:
+            done = reader.line_num
+            if "".join(row).strip():
+                yield row
+    except csv.Error as error:
+        lines.seek(0)
+        raise InputError(
+            f"Line {done + 1} of {uri}, {next(islice(lines, done, None)).rstrip()[:80]!r}, has a stray quote. "
+            "Save the file with every quote closed, and doubled inside a cell."
+        ) from error
 
 
 def _as_needed(names: list[str], needed: Sequence[str]) -> list[str]:
@@ -194,10 +236,6 @@ def _as_needed(names: list[str], needed: Sequence[str]) -> list[str]:
         name.casefold(): name for name in needed if wanted[name.casefold()] == uses[name.casefold()] == 1
     }
     return [spelling.get(name.casefold(), name) for name in names]
-
-
-def _filled(column: pa.ChunkedArray) -> np.ndarray:
-    return pc.fill_null(pc.not_equal(pc.utf8_trim_whitespace(column), ""), False).to_numpy()
 
 
 def _require_columns(uri: str, names: Sequence[str], needed: Sequence[str]) -> None:

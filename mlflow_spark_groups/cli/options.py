@@ -1,55 +1,54 @@
-"""Options and output that several commands share."""
+"""Options that several commands share."""
 
 import csv
-import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from dataclasses import dataclass
+from functools import partial, reduce
 
 import click
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+Command = Callable[..., None]
+ON_UNKNOWN = click.Choice(["error", "null"])
 
 
-class Names(click.ParamType):
+@dataclass
+class CsvFormat:
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str = "utf-8"
+
+
+def names(text: str) -> list[str] | None:
     """Column names with commas between them. An empty value, which MLproject passes, means none."""
-
-    name = "a,b"
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> list[str] | None:
-        return next(csv.reader([value], skipinitialspace=True)) or None
+    return next(csv.reader([text], skipinitialspace=True)) or None
 
 
-def together(*options: Decorator) -> Decorator:
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+def _set_csv_format(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    setattr(context.params.setdefault("csv_format", CsvFormat()), str(option.name), value)
 
 
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+names_option = partial(click.option, type=names, metavar="A,B")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-csv_options = together(
-    click.option("--delimiter", help="CSV: the separator, if it is not found by itself."),
-    click.option(
-        "--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark. Allows thousands separators."
+# A command gets these three as one argument, csv_format.
+_csv_option = partial(click.option, callback=_set_csv_format, expose_value=False)
+csv_options = _together(
+    _csv_option("--delimiter", help="CSV: the separator, if it is not a comma, semicolon, tab or |."),
+    _csv_option(
+        "--decimal", type=click.Choice(".,"), help="CSV: the decimal mark. Allows thousands separators."
     ),
+    _csv_option("--encoding", default="utf-8", help="CSV: such as cp1252 or utf-16."),
 )
-logging_options = together(
-    click.option("--name", default="model", show_default=True, help="Name of the logged model."),
+logging_options = _together(
+    click.option("--name", default="model", help="Name of the logged model."),
     click.option("--register", "registered_model_name", metavar="NAME", help="Also register it as NAME."),
     click.option("--experiment", metavar="NAME", help="Log to this experiment, creating it if need be."),
-    click.option(
-        "--on-unknown",
-        type=click.Choice(["error", "null"]),
-        default="error",
-        show_default=True,
-        help="What a key with no model gets.",
-    ),
+    click.option("--on-unknown", type=ON_UNKNOWN, default="error", help="What a key with no model gets."),
 )
 
 
@@ -63,12 +62,3 @@ def logging_run(experiment: str | None) -> Iterator[None]:
             mlflow.set_experiment(experiment)
         with mlflow.start_run():
             yield
-
-
-def show(result: dict[str, Any], lines: list[str], as_json: bool) -> None:
-    """Print a result for a program or for a person."""
-    if as_json:
-        click.echo(json.dumps(result, indent=2, default=str, allow_nan=False))
-    else:
-        for line in lines:  # a key must not be able to steer the terminal
-            click.echo("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line))

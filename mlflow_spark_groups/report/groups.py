@@ -1,4 +1,6 @@
-"""What the report asks of a groups table: who is a fallback, who is worst, and how a row reads."""
+"""Counts, rankings and labels from a groups table, for the report and for ``inspect``."""
+
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,6 @@ from mlflow_spark_groups.pack.records import METRIC
 STATUSES = ("ok", "rejected", "failed")
 LONGEST_TEXT = 300
 DIGITS = 4
-_PARTICULARS = r"\b(0x[0-9a-f]+|[0-9]+)\b"
 
 
 class Groups:
@@ -22,13 +23,32 @@ class Groups:
         self.metrics = [name.removeprefix(METRIC) for name in table.column_names if name.startswith(METRIC)]
         self.level = table["level"].to_numpy()
         self.is_group = self.level == len(keys)
-        self.status = {name: flags(pc.equal(table["status"], name)) for name in STATUSES}
-        # A group whose refit failed has an error, and is still ok. A rejected one's error is only its gate.
-        self.failing = flags(pc.is_valid(table["error"])) & ~self.status["rejected"]
+        self.status = {name: pc.equal(table["status"], name).to_numpy() for name in STATUSES}
+        # An ok group has an error if its refit failed. A rejected group's error is just the gate that it missed.
+        self.failing = pc.is_valid(table["error"]).to_numpy() & ~self.status["rejected"]
         self.rows = floats(table["rows"])
         self.headline = self.metrics[0] if self.metrics else ""
         self.score = floats(table[METRIC + self.headline]) if self.metrics else np.full(len(table), np.nan)
         self.lower_is_better = self.headline.endswith(LOWER_IS_BETTER)
+
+    def summary(self, metrics: list[str], most_causes: int) -> dict[str, Any]:
+        """Counts, each metric's range over the groups that have it, and the commonest errors."""
+        ranges = {}
+        for name in metrics:
+            values = floats(self.table[METRIC + name])
+            if (values := values[self.is_group & np.isfinite(values)]).size:
+                ranges[name] = {"min": values.min(), "median": np.median(values), "max": values.max()}
+        return {
+            "groups": {name: int((rows & self.is_group).sum()) for name, rows in self.status.items()},
+            "fallbacks": int((self.status["ok"] & ~self.is_group).sum()),
+            "not_compiled": self.tally("not_compiled", self.status["ok"]),
+            "metrics": ranges,
+            "failures": self._causes(most_causes),
+        }
+
+    def total(self, name: str) -> int:
+        """The sum of a column over the groups, without the fallbacks."""
+        return pc.sum(self.table[name].filter(self.is_group), min_count=0).as_py()
 
     def worst(self, among: np.ndarray, count: int) -> np.ndarray:
         """Positions of the lowest-ranking rows of a mask, worst first. Rows without a score come last."""
@@ -40,10 +60,10 @@ class Groups:
             positions, merit = positions[near], merit[near]
         return positions[np.argsort(merit, kind="stable")[:count]]
 
-    def telling(self, count: int) -> np.ndarray:
-        """Positions of the rows most worth a look, best chosen first.
+    def notable(self, count: int) -> np.ndarray:
+        """Positions of failed groups, the worst rejected ones, the worst accepted ones and fallbacks.
 
-        The four kinds take turns, so that a flood of one kind hides no other, wherever the list is cut.
+        The four kinds alternate, so that each keeps its share wherever the list is cut.
         """
         fallbacks = np.flatnonzero(~self.is_group)
         troubled = self.status["failed"] | self.failing
@@ -56,15 +76,21 @@ class Groups:
         turns = np.concatenate([np.arange(len(kind)) for kind in kinds])
         return np.concatenate(kinds)[np.argsort(turns, kind="stable")[:count]]
 
-    def causes(self, count: int) -> list[tuple[str, np.ndarray]]:
-        """The commonest errors, each with its rows. Messages that differ only in numbers have one cause."""
+    def _causes(self, count: int) -> list[dict[str, Any]]:
+        """The commonest errors, with example keys. Messages that differ only in numbers have one cause."""
         positions = np.flatnonzero(self.failing)
         messages = clipped(self.table["error"].take(positions))
-        kinds = pc.replace_substring_regex(messages, _PARTICULARS, "#").combine_chunks()
+        kinds = pc.replace_substring_regex(messages, r"\b(0x[0-9a-f]+|[0-9]+)\b", "#").combine_chunks()
         codes = kinds.dictionary_encode().indices.to_numpy()
         commonest = np.argsort(-np.bincount(codes), kind="stable")[:count]
-        members = [np.flatnonzero(codes == code) for code in commonest]
-        return [(messages[rows[0]].as_py(), positions[rows]) for rows in members]
+        return [
+            {
+                "groups": len(rows),
+                "error": messages[rows[0]].as_py(),
+                "examples": self.labels(positions[rows[:3]]),
+            }
+            for rows in (np.flatnonzero(codes == code) for code in commonest)
+        ]
 
     def tally(self, name: str, among: np.ndarray) -> dict[str, int]:
         """How often each value of a column occurs in some rows, commonest first."""
@@ -84,10 +110,6 @@ class Groups:
         return [" / ".join(parts) for parts in zip(*columns, strict=True)] or ["the model"] * len(positions)
 
 
-def flags(column: pa.ChunkedArray) -> np.ndarray:
-    return pc.fill_null(column, False).to_numpy()
-
-
 def floats(column: pa.ChunkedArray) -> np.ndarray:
     return pc.cast(column, pa.float64(), safe=False).to_numpy()
 
@@ -96,18 +118,7 @@ def clipped(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """A column as text of bounded length."""
     text = pc.cast(column, pa.string())
     long = pc.greater(pc.utf8_length(text), LONGEST_TEXT)
-    if not pc.any(long).as_py():
-        return text
-    start = pc.utf8_slice_codeunits(text, 0, LONGEST_TEXT)
-    return pc.if_else(long, pc.binary_join_element_wise(start, "…", ""), text)
-
-
-def rounded(values: np.ndarray) -> np.ndarray:
-    """Keep a few significant digits, and every digit before the point."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        decimals = np.nan_to_num(DIGITS - 1 - np.floor(np.log10(np.abs(values))))
-    scale = 10.0 ** np.clip(decimals, 0, 22)  # larger powers of ten are not exact
-    return np.round(values * scale) / scale
+    return pc.if_else(long, pc.utf8_replace_slice(text, LONGEST_TEXT, 2**31, "…"), text)
 
 
 def number(value: float) -> str:

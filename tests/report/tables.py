@@ -1,4 +1,8 @@
-"""Groups tables for the report's tests."""
+"""Groups tables for the report's tests, and readers of the rendered files."""
+
+import csv
+import io
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -28,3 +32,13 @@ def groups_table(count, key_count=1, **columns):
     for name, values in columns.items():
         table[name if name in table else f"metric:{name}"] = values
     return pa.table({name: values for name, values in table.items() if values is not None})
+
+
+def csv_rows(files):
+    return list(csv.DictReader(io.StringIO(files["groups.csv"].decode(), newline="")))
+
+
+def summary(files):
+    """The page's words before its table, as one line."""
+    html = files["report.html"].decode().partition("<body>")[2].partition("<noscript>")[0]
+    return " ".join(re.sub(r"<[^>]*>", " ", html).split())

@@ -1,12 +1,15 @@
-"""``predict``."""
+"""The ``predict`` command."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlflow_spark_groups.cli.options import csv_options
+import mlflow_spark_groups as sg
+from mlflow_spark_groups.cli.options import ON_UNKNOWN, CsvFormat, csv_options
 from mlflow_spark_groups.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,13 +22,11 @@ if TYPE_CHECKING:
 @click.option(
     "-o", "--output", metavar="FILE", help="A .csv or .parquet file or URI.  [default: CSV on stdout]"
 )
-@click.option("--on-unknown", type=click.Choice(["error", "null"]), help="What a key with no model gets.")
+@click.option("--on-unknown", type=ON_UNKNOWN, help="What a key with no model gets.")
 @click.option("--method", help="Such as predict_proba.  [default: the pack's]")
-@click.option("--output-col", default="prediction", show_default=True, help="The name of the new column.")
+@click.option("--output-col", default="prediction", help="The name of the new column.")
 @csv_options
-def predict(
-    model: str, data: str, output: str | None, delimiter: str | None, decimal: str | None, **options: Any
-) -> None:
+def predict(model: str, data: str, output: str | None, csv_format: CsvFormat, **options: Any) -> None:
     """Score DATA, giving its rows in order with their predictions.
 
     \b
@@ -35,19 +36,18 @@ def predict(
     """
     import pyarrow as pa
 
-    from mlflow_spark_groups.api.model import load_model, pack_of
+    from mlflow_spark_groups.api.model import pack_of
     from mlflow_spark_groups.cli import files
-    from mlflow_spark_groups.cli.cells import typed_for
+    from mlflow_spark_groups.report.spreadsheet import write_csv
 
     if output and not output.lower().endswith((".csv", *files.PARQUET)):
         raise InputError(
             f"Cannot tell the format of the output {output!r}. End its name in .csv or .parquet."
         )
-    loaded = load_model(model)
+    loaded = sg.load_model(model)
     spec = pack_of(loaded).spec
     needed = [column.name for column in spec.inputs]
-    sheet = files.read_sheet(data, needed, delimiter)
-    typed = typed_for(pack_of(loaded), sheet, decimal)
+    sheet, typed = files.read_for_pack(pack_of(loaded), data, csv_format)
     scored = loaded.transform(files.to_pandas(typed.select(needed)), **options).drop(columns=needed)
     added = pa.Table.from_pandas(scored, preserve_index=False)
 
@@ -55,20 +55,20 @@ def predict(
     table = typed if as_parquet else sheet.table  # CSV cells go out as they came in
     labels = spec.classes or spec.targets
     for name, column in zip(added.column_names, added.columns, strict=True):
-        for own, values in ({name: column} if as_parquet else _spread(name, column, labels)).items():
-            if own in table.column_names:
+        for heading, values in ({name: column} if as_parquet else _spread(name, column, labels)).items():
+            if heading in table.column_names:
                 raise InputError(
-                    f"{sheet.source} has a column {own!r} already. Rename it, or use --output-col."
+                    f"{sheet.source} has a column {heading!r} already. Rename it, or use --output-col."
                 )
-            table = table.append_column(own, values)
+            table = table.append_column(heading, values)
     if output:
         files.write_table(table, output)
         click.echo(f"Wrote {len(table):,} rows.", err=True)
     else:
-        click.echo(files.table_bytes(table, parquet=False), nl=False)
+        write_csv(table, sys.stdout.buffer)
 
 
-def _spread(name: str, column: pa.ChunkedArray, labels: list[Any]) -> dict[str, pa.ChunkedArray]:
+def _spread(name: str, column: pa.ChunkedArray, labels: Sequence[object]) -> dict[str, pa.ChunkedArray]:
     """A column of vectors as a column per element, named after its class or target where it has one."""
     import pyarrow as pa
     import pyarrow.compute as pc

@@ -1,4 +1,6 @@
-"""Start Spark for a command."""
+"""Start Spark for a command, and hand it the rows."""
+
+from __future__ import annotations
 
 import os
 import re
@@ -7,16 +9,23 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from mlflow_spark_groups.errors import InputError, import_extra
+import pyarrow as pa
 
-_GUESS_FOLDER_TYPES = "spark.sql.sources.partitionColumnTypeInference.enabled"
+from mlflow_spark_groups.cli.cells import Sheet
+from mlflow_spark_groups.cli.files import to_pandas
+from mlflow_spark_groups.errors import InputError, import_extra
+from mlflow_spark_groups.pack.columns import quoted
+from mlflow_spark_groups.storage.redaction import redact
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
 
 
 @contextmanager
-def spark_session() -> Iterator[Any]:
+def spark_session() -> Iterator[SparkSession]:
     """The session that Spark's own settings describe: local, unless they name a cluster."""
     sessions = import_extra("pyspark.sql", "spark").SparkSession
     if running := sessions.getActiveSession():
@@ -30,17 +39,12 @@ def spark_session() -> Iterator[Any]:
         yield spark
 
 
-def read_parquet(spark: Any, uri: str, order_by: list[str]) -> Any:
+def read_parquet(spark: SparkSession, uri: str, order_by: list[str]) -> DataFrame:
     """Every column of every file. Values in folder names are text, except those that order the rows."""
-    import pyarrow as pa
     from pyspark.sql import functions as F
 
-    from mlflow_spark_groups.cli.cells import Cells
-    from mlflow_spark_groups.cli.files import Sheet
-    from mlflow_spark_groups.columns.names import quoted
-    from mlflow_spark_groups.storage.redaction import redact
-
-    spark.conf.set(_GUESS_FOLDER_TYPES, "false")  # or the folder "store=007" is read as the number 7
+    # Spark would read the folder "store=007" as the number 7.
+    spark.conf.set("spark.sql.sources.partitionColumnTypeInference.enabled", "false")
     try:  # without mergeSchema, Spark takes the columns of one file and drops the others
         rows = spark.read.parquet(uri if "://" in uri else f"file://{os.path.abspath(uri)}", mergeSchema=True)
     except Exception as error:  # classic Spark and Spark Connect raise unrelated classes
@@ -54,17 +58,15 @@ def read_parquet(spark: Any, uri: str, order_by: list[str]) -> Any:
     for name, kind in rows.dtypes:  # as text, week=10 would sort before week=9
         if name in order_by and kind == "string" and f"/{name}=" in unquote(rows.inputFiles()[0]):
             texts = [text for (text,) in rows.select(quoted(name)).distinct().collect() if text is not None]
-            sheet = Sheet(redact(uri), pa.table({name: pa.array(texts, pa.string())}))
-            pairs = zip(texts, Cells(sheet, [], None).order(name).to_pylist(), strict=True)
+            sheet = Sheet(redact(uri), pa.table({name: pa.array(texts, pa.string())}), [name])
+            pairs = zip(texts, sheet.order(name).to_pylist(), strict=True)
             rows = rows.withColumn(name, F.create_map(*map(F.lit, chain(*pairs)))[F.col(quoted(name))])
     return rows
 
 
-def to_spark(spark: Any, table: Any) -> Any:
+def to_spark(spark: SparkSession, table: pa.Table) -> DataFrame:
     """An Arrow table as a Spark DataFrame of the same types. Spark 3.5 takes it only by way of pandas."""
     from pyspark.sql.pandas.types import from_arrow_schema
-
-    from mlflow_spark_groups.cli.files import to_pandas
 
     spark.conf.set("spark.sql.execution.arrow.pyspark.enabled", "true")
     return spark.createDataFrame(to_pandas(table), from_arrow_schema(table.schema, prefer_timestamp_ntz=True))

@@ -1,12 +1,19 @@
-"""``mleap``: from a file to a gated MLeap bundle of a Spark ML forest."""
+"""The ``mleap`` command: from a file to a gated MLeap bundle of a Spark ML forest."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import click
 
-from mlflow_spark_groups.cli.options import Names, csv_options, json_option, logging_run, show
-from mlflow_spark_groups.cli.sessions import spark_session, to_spark
+import mlflow_spark_groups as sg
+from mlflow_spark_groups.cli.options import CsvFormat, csv_options, json_option, logging_run, names_option
+from mlflow_spark_groups.cli.output import show
 from mlflow_spark_groups.errors import InputError
+
+if TYPE_CHECKING:
+    from pyspark.ml.tuning import CrossValidatorModel
+    from pyspark.sql import DataFrame
 
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
@@ -15,13 +22,13 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 @click.argument("data")
 @click.argument("uri")
 @click.option("--target", required=True, metavar="COLUMN", help="The number to predict.")
-@click.option("--features", type=Names(), help="The input columns.  [default: all the others]")
-@click.option("--gate", default="r2 > 0.75", show_default=True, help="What the held-out rows must show.")
-@click.option("--test-size", type=_SHARE, default=0.2, show_default=True, help="Share of rows to hold out.")
-@click.option("--trees", type=click.IntRange(1), default=30, show_default=True)
-@click.option("--depth", type=click.IntRange(1, 30), default=3, show_default=True)
-@click.option("--folds", type=click.IntRange(2), default=3, show_default=True)
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@names_option("--features", help="The input columns.  [default: all the others]")
+@click.option("--gate", default="r2 > 0.75", help="What the held-out rows must show.")
+@click.option("--test-size", type=_SHARE, default=0.2, help="Share of rows to hold out.")
+@click.option("--trees", type=click.IntRange(1), default=30)
+@click.option("--depth", type=click.IntRange(1, 30), default=3)
+@click.option("--folds", type=click.IntRange(2), default=3)
+@click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--experiment", metavar="NAME", help="Log the metrics to this experiment.")
 @csv_options
 @json_option
@@ -33,8 +40,7 @@ def mleap(
     gate: str,
     test_size: float,
     experiment: str | None,
-    delimiter: str | None,
-    decimal: str | None,
+    csv_format: CsvFormat,
     as_json: bool,
     **forest: int,
 ) -> None:
@@ -49,18 +55,16 @@ def mleap(
     """
     import numpy as np
 
-    from mlflow_spark_groups.api.mleap import export_mleap, load_mleap
     from mlflow_spark_groups.cli import files
-    from mlflow_spark_groups.cli.cells import Cells
+    from mlflow_spark_groups.cli.spark import spark_session, to_spark
 
-    sheet = files.read_sheet(data, [target, *(features or [])], delimiter)
+    sheet = files.read_sheet(data, [target, *(features or [])], csv_format)
     features = features or [name for name in sheet.table.column_names if name != target]
     if target in features or not features:
         raise InputError(f"The features are {features}. Name some columns other than the target {target!r}.")
     used = [*features, target]
-    cells = Cells(sheet, used, decimal)
-    cells.refuse_totals()
-    table = cells.typed(dict.fromkeys(used, cells.number)).select(used)
+    sheet.refuse_totals()
+    table = sheet.typed(dict.fromkeys(used, sheet.number)).select(used)
     if gaps := [name for name in used if table[name].null_count]:
         raise InputError(
             f"{gaps[0]!r} has empty cells, which Spark ML refuses. Fill them or drop those rows."
@@ -73,16 +77,16 @@ def mleap(
 
     with spark_session() as spark, logging_run(experiment):
         model = _cross_validate(to_spark(spark, shuffled[held:]), features, target, **forest)
-        scores = export_mleap(model, uri, data=test, target=target, gate=gate)
-    first = test.head().assign(prediction=load_mleap(uri).predict(test.head()))
+        scores = sg.export_mleap(model, uri, data=test, target=target, gate=gate)
+    first = test.head().assign(prediction=sg.load_mleap(uri).predict(test.head()))
     figures = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
     lines = [*first.to_string(index=False).splitlines(), f"{figures}: passed {gate}, and uploaded."]
     show({"metrics": scores, "first_rows": first.to_dict("records")}, lines, as_json)
 
 
 def _cross_validate(
-    rows: Any, features: list[str], target: str, trees: int, depth: int, folds: int, seed: int
-) -> Any:
+    rows: DataFrame, features: list[str], target: str, trees: int, depth: int, folds: int, seed: int
+) -> CrossValidatorModel:
     from pyspark.ml import Pipeline
     from pyspark.ml.evaluation import RegressionEvaluator
     from pyspark.ml.feature import VectorAssembler

@@ -1,40 +1,48 @@
-"""``train``."""
+"""The ``train`` command."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import mlflow_spark_groups as sg
 from mlflow_spark_groups.cli.estimators import build_estimator
-from mlflow_spark_groups.cli.examining import show_logged
-from mlflow_spark_groups.cli.options import Names, csv_options, json_option, logging_options, logging_run
-from mlflow_spark_groups.cli.sessions import read_parquet, spark_session, to_spark
+from mlflow_spark_groups.cli.options import (
+    Command,
+    CsvFormat,
+    csv_options,
+    json_option,
+    logging_options,
+    logging_run,
+    names_option,
+)
+from mlflow_spark_groups.cli.output import show_logged
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def _flag(name: str, text: str) -> Any:
-    # MLproject cannot leave out a flag, so it sets the variable.
+def _flag(name: str, text: str) -> Callable[[Command], Command]:
+    # MLproject cannot pass a flag conditionally, so it sets an environment variable instead.
     return click.option(f"--{name}", is_flag=True, envvar=f"MLFLOW_SPARK_GROUPS_{name.upper()}", help=text)
 
 
 @click.command()
 @click.argument("data")
-@click.option("--group-by", type=Names(), required=True, help="The key columns.")
-@click.option("--target", type=Names(), required=True, help="The column, or columns, to predict.")
-@click.option("--features", type=Names(), help="The input columns.  [default: all the others]")
+@names_option("--group-by", required=True, help="The key columns.")
+@names_option("--target", required=True, help="The column, or columns, to predict.")
+@names_option("--features", help="The input columns.  [default: all the others]")
 @click.option(
     "--estimator",
     multiple=True,
     default=["RandomForestRegressor"],
-    show_default=True,
     help="A scikit-learn name or an import path, with any parameters. Repeat it to keep each group's best.",
 )
-@click.option("--order-by", type=Names(), help="The order of a group's rows.")
+@names_option("--order-by", help="The order of a group's rows.")
 @click.option("--weight", metavar="COLUMN", help="Sample weights.")
 @click.option("--test-size", type=float, help="Share of each group to hold out for the metrics.")
 @_flag("refit", "After measuring, fit on all rows.")
@@ -42,9 +50,9 @@ def _flag(name: str, text: str) -> Any:
 @_flag("fallback", "Also fit each prefix of the key, for keys that have no model.")
 @click.option("--base", metavar="MODEL", help="Refit only what differs from this earlier pack.")
 @click.option("--allow-fewer-rows", is_flag=True, help="With --base: groups are meant to have shrunk.")
-@click.option("--max-failed", type=float, default=0.1, show_default=True, help="Share that may fail.")
+@click.option("--max-failed", type=float, default=0.1, help="Share that may fail.")
 @click.option("--max-rows", type=int, help="Fit a larger group on a sample of this size.")
-@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--seed", type=int, default=0)
 @click.option("--scoring-only", is_flag=True, help="Store compiled arrays and no pickles.")
 @_flag("spark", "Train on Spark, which then reads Parquet itself.")
 @logging_options
@@ -55,8 +63,7 @@ def train(
     estimator: tuple[str, ...],
     spark: bool,
     experiment: str | None,
-    delimiter: str | None,
-    decimal: str | None,
+    csv_format: CsvFormat,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -70,58 +77,51 @@ def train(
       mlflow-spark-groups train gs://bucket/sales/ --spark --group-by state,store --target sales \\
           --order-by day --test-size 0.2 --gate 'r2 > 0.75' --fallback --register sales
     """
-    from mlflow_spark_groups.api import training
     from mlflow_spark_groups.cli import files
+    from mlflow_spark_groups.cli.spark import read_parquet, spark_session, to_spark
 
     candidates = {text: build_estimator(text) for text in estimator}
     first = candidates[estimator[0]]
     spark_reads = spark and files.is_parquet(data)
-    table = None if spark_reads else _read(data, first, delimiter, decimal, options)
+    table = None if spark_reads else _read(data, first, csv_format, options)
     with spark_session() if spark else nullcontext() as session, logging_run(experiment):
         if table is None:
             order_by = [name for name in options["order_by"] or [] if name not in options["group_by"]]
             rows = read_parquet(session, data, order_by)
         else:
             rows = to_spark(session, table) if spark else files.to_pandas(table)
-        info = training.train(rows, candidates if len(candidates) > 1 else first, **options)
+        info = sg.train(rows, candidates if len(candidates) > 1 else first, **options)
     show_logged(info, as_json)
 
 
-def _read(
-    data: str, estimator: Any, delimiter: str | None, decimal: str | None, options: dict[str, Any]
-) -> pa.Table:
+def _read(data: str, estimator: object, csv_format: CsvFormat, options: dict[str, Any]) -> pa.Table:
     """The columns that training uses, each typed as its role demands."""
     from mlflow_spark_groups.api.model import pack_of
-    from mlflow_spark_groups.cli.cells import Cells
+    from mlflow_spark_groups.cli.cells import Parser
     from mlflow_spark_groups.cli.files import read_sheet
+    from mlflow_spark_groups.training.estimators import classifies
 
     keys, targets, order = (options[role] or [] for role in ("group_by", "target", "order_by"))
     weight = [options["weight"]] if options["weight"] else []
     named = [*keys, *targets, *order, *weight]
-    sheet = read_sheet(data, named + (options["features"] or []), delimiter)
+    sheet = read_sheet(data, named + (options["features"] or []), csv_format)
     features = options["features"] or [name for name in sheet.table.column_names if name not in named]
 
-    cells = Cells(sheet, [*features, *targets, *weight], decimal)
-    cells.refuse_totals()
+    sheet.refuse_totals()
     # Only a pipeline can have a step that encodes text.
     is_pipeline = any(name.endswith("steps") for name in getattr(estimator, "get_params", dict)())
-    readers: dict[str, Any] = (
-        dict.fromkeys(order, cells.order)
-        | dict.fromkeys(features, cells.measure if is_pipeline else cells.number)
-        | dict.fromkeys(weight, cells.number)
-        | dict.fromkeys(targets, cells.label if _classifies(estimator) else cells.number)
-        | dict.fromkeys(keys, cells.key)
+    if (is_classifier := classifies(estimator)) is None:
+        is_classifier = hasattr(estimator, "predict_proba")
+    parsers: dict[str, Parser] = (
+        dict.fromkeys(order, sheet.order)
+        | dict.fromkeys(features, sheet.number_or_text if is_pipeline else sheet.number)
+        | dict.fromkeys(weight, sheet.number)
+        | dict.fromkeys(targets, sheet.label if is_classifier else sheet.number)
+        | dict.fromkeys(keys, sheet.key)
     )
     if options["base"]:
         base = pack_of(options["base"]).spec
         text = [column for column in base.features if column.type == "string" and column.name in features]
         for column in [key for key in base.keys if key.name in keys] + text:
-            readers[column.name] = partial(cells.as_type, kind=column.arrow)
-    return cells.typed(readers).select([name for name in sheet.table.column_names if name in readers])
-
-
-def _classifies(estimator: Any) -> bool:
-    from mlflow_spark_groups.training.estimators import classifies
-
-    known = classifies(estimator)
-    return hasattr(estimator, "predict_proba") if known is None else known
+            parsers[column.name] = partial(sheet.as_type, kind=column.arrow)
+    return sheet.typed(parsers).select([name for name in sheet.table.column_names if name in parsers])

@@ -1,0 +1,60 @@
+"""The train command."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mlflow_spark_groups as sg
+from tests.cli.commands import expected, table, train
+
+pytestmark = pytest.mark.usefixtures("experiment")
+
+
+@pytest.mark.core
+def test_train_register_and_predict(cli, sales):
+    result = train(cli, "--register", "cli-sales")
+    assert (result["groups"]["ok"], result["compiled"], result["registered_version"]) == (3, 3, 1)
+    scored = table(cli("predict", "models:/cli-sales/1", "sales.csv"))
+    pd.testing.assert_frame_equal(scored.drop(columns="prediction"), sales)
+    np.testing.assert_allclose(scored["prediction"], expected(sales))
+
+    # Alone in its file, "7" looks like a number; the pack says that it is text.
+    sales.query("store == '7'").to_csv("seven.csv", index=False, sep=";", decimal=",")
+    cli("predict", result["model_uri"], "seven.csv", "--output", "out/seven.parquet")
+    np.testing.assert_allclose(pd.read_parquet("out/seven.parquet")["prediction"], expected(sales)[1::3])
+
+    sales.query("store == '7'").assign(units=1.0).to_csv("seven.csv", index=False)
+    again = train(cli, "--base", result["model_uri"], data="seven.csv")
+    origins = sg.load_model(again["model_uri"]).groups["origin"].to_dict()
+    assert origins == {"007": "carried", "7": "fitted", "NA": "carried"}
+
+
+def test_a_pipeline_from_a_local_module_takes_text(cli, sales, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("shop_models.py").write_text(
+        "from sklearn import linear_model, pipeline, preprocessing\n"
+        "by_code = pipeline.make_pipeline(preprocessing.OneHotEncoder(), linear_model.Ridge())\n"
+    )
+    sales["price"] = ["01", "1"] * 18
+    sales.to_csv("sales.csv", index=False)
+    uri = train(cli, estimator="shop_models.by_code")["model_uri"]
+    scored = table(cli("predict", uri, "sales.csv"))
+    answers = expected(sales, sys.modules["shop_models"].by_code)
+    np.testing.assert_allclose(scored["prediction"], answers)
+
+    # Without a "01" beside it, "1" looks like a number; the pack says that it is text.
+    sales[1::2].to_csv("ones.csv", index=False)
+    np.testing.assert_allclose(table(cli("predict", uri, "ones.csv"))["prediction"], answers[1::2])
+    again = train(cli, "--base", uri, "--allow-fewer-rows", data="ones.csv", estimator="shop_models.by_code")
+    assert sg.load_model(again["model_uri"])["7"][0].categories_[0].tolist() == ["1"]
+    del sys.modules["shop_models"]
+
+
+def test_candidates_gate_and_fallback(cli, sales):
+    options = ("--estimator", "DummyRegressor", "--test-size", 0.25, "--gate", "r2 > 0.5", "--fallback")
+    result = train(cli, *options)
+    assert result["fallbacks"] == 1
+    assert set(sg.load_model(result["model_uri"]).groups["candidate"]) == {"Ridge(alpha=2)"}
