@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import Draft, Part
 from mlflow_spark_groups.pack.code import needs as pack_code
 from mlflow_spark_groups.pack.manifest import Spec
@@ -69,6 +69,6 @@ def draft(
             )
         classes, label = label_output(whole.classes)
         spec = replace(spec, classes=classes, outputs=[label])
-    table = groups.in_order(groups.join(whole.records), spec.keys)
+    table = groups_table.in_order(groups_table.join(whole.records), spec.keys)
     files, libraries, python = pack_code.gather(spec, whole.modules, functions, archive, earlier, table)
     return Draft(spec, table, whole.shards, whole.unpacked_bytes, libraries, python, facts, files)

@@ -19,7 +19,7 @@ from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.api import provenance
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import Column, names, parts_of
-from mlflow_spark_groups.columns.conversion import NULLS, dense_vectors
+from mlflow_spark_groups.columns.conversion import NULLS, UNSEEN, dense_vectors
 from mlflow_spark_groups.columns.names import as_names, locate
 from mlflow_spark_groups.columns.values import Values
 from mlflow_spark_groups.compiled import layout
@@ -27,7 +27,7 @@ from mlflow_spark_groups.errors import GroupsError, InputError, UnusableModelErr
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.verification import disagreement
 from mlflow_spark_groups.internals.pandas import columns_of
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import BLOCK, Part, Shard, ShardWriter, agree, store_shards
 from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FUNCTIONS, WIDENED, Spec
@@ -86,7 +86,7 @@ class Collector:
                         reasons[writer.count + row] = rewritten[row].not_compiled
                 yield from writer.add(entries.to_table(rewritten).append_column(WIDENED, batch[WIDENED]))
         yield from writer.close()
-        part.records = [groups.replace(written.records[0], not_compiled=reasons)]
+        part.records = [groups_table.replace(written.records[0], not_compiled=reasons)]
         yield part
 
     def collect(self, pairs: Iterable[tuple[Any, Any]]) -> Iterator[Shard | Part]:
@@ -132,7 +132,7 @@ class Collector:
         self.spec = replace(self.spec, keys=columns)
         canonical = [keyed.canonical(own, column) for own, column in zip(values, columns, strict=True)]
         facts = {"entry": np.arange(len(keys)), "status": "ok", "origin": "packed", "not_compiled": reasons}
-        part.records.append(groups.records(columns, canonical, len(keys), **facts))
+        part.records.append(groups_table.records(columns, canonical, len(keys), **facts))
         yield part
 
     def _dtype(self, name: str) -> Any:
@@ -209,7 +209,7 @@ class Collector:
                 return column
             nulls = values[values.isna()].tolist()
             spelling = next((word for word, null in NULLS.items() if nulls and nulls[0] is null), "nan")
-            return replace(column, null=spelling) if nulls else Column(name)
+            return replace(column, null=spelling if nulls else UNSEEN)
 
         features = [describe(name) for name in as_names("features", listed)]
         if example is not None and not (widths or inherited) and framework.features(model) is None:
@@ -264,12 +264,12 @@ class Collector:
         """A fitted encoder shows how nulls were spelt in its training rows. None is rarer than NaN, and wins."""
         found = frameworks.of(model).null_spellings(model)
         if any(
-            c.name in found and c.null in (None, "nan") and c.null != found[c.name]
+            c.name in found and c.null in (None, UNSEEN, "nan") and c.null != found[c.name]
             for c in self.spec.features
         ):
             features = [
                 replace(c, null=found[c.name])
-                if c.name in found and c.null in (None, "nan") and c.type in ("any", "string")
+                if c.name in found and c.null in (None, UNSEEN, "nan") and c.type in ("any", "string")
                 else c
                 for c in self.spec.features
             ]

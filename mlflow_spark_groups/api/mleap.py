@@ -19,7 +19,7 @@ from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.names import as_names
 from mlflow_spark_groups.compiled.program import NotCompilable
-from mlflow_spark_groups.engines.spark import columns as frames
+from mlflow_spark_groups.engines.spark import dataframes
 from mlflow_spark_groups.errors import GroupsError, InputError, TrainingError, warn
 from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.frameworks.mleap import archive, checking, reader
@@ -72,7 +72,7 @@ def export_mleap(
         if target is None:
             raise InputError(f"The gate {gate!r} needs something to measure against. Pass target.")
         metrics.Gate.parse(gate, metrics.REGRESSION + metrics.CLASSIFICATION)
-    frames.is_spark(data)
+    dataframes.is_spark(data)
     features = as_names("features", features)
     if isinstance(model, GroupedModel):
         if pack_of(model).spec.has_predict:
@@ -139,9 +139,11 @@ def _split(uri: str | os.PathLike[str]) -> tuple[Store, str]:
 
 def _collect(data: Any, wanted: Sequence[str | None]) -> pd.DataFrame:
     checking.require_columns(list(data.columns), wanted)
-    if not frames.is_spark(data):
+    if not dataframes.is_spark(data):
         return data
-    return data.select([frames.value_column(data, n).alias(n) for n in dict.fromkeys(wanted) if n]).toPandas()
+    return data.select(
+        [dataframes.value_column(data, n).alias(n) for n in dict.fromkeys(wanted) if n]
+    ).toPandas()
 
 
 def _judge(bundles: Mapping[str, Checked], gate: str | None) -> dict[str, float]:

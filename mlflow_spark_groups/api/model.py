@@ -17,11 +17,10 @@ from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import InputError, UnknownGroupError
 from mlflow_spark_groups.flavor.mlmodel import open_pack
+from mlflow_spark_groups.pack.groups_table import FIELDS, METRIC
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.records import FIELDS, METRIC
-from mlflow_spark_groups.scoring import loading as models
-from mlflow_spark_groups.scoring import results, routing
+from mlflow_spark_groups.scoring import loading, results, routing
 from mlflow_spark_groups.storage.redaction import redact
 
 _LEADING = ("status", "rows")
@@ -113,7 +112,7 @@ class GroupedModel(Mapping[Any, Any]):
         return self._load(self._entry(prefix, whole=False))
 
     def _load(self, entry: int) -> Any:
-        model = models.load(self._pack, entry)
+        model = loading.load(self._pack, entry)
         provenance.remember(model, self._pack, entry)
         return model
 

@@ -20,7 +20,7 @@ from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks.entries import must_compile
 from mlflow_spark_groups.pack.builder import Draft, merge, store_shards
 from mlflow_spark_groups.pack.carry import carry
-from mlflow_spark_groups.pack.code import archives as code
+from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.pack.manifest import USER_CODE, Spec
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.results import outputs_of
@@ -103,11 +103,14 @@ def _prepare(
         return lambda store: _copy(pack, spec, options, store), options, passed_on
 
     keys = as_names("group_by", getattr(models, "group_by", None) if group_by is None else group_by)
-    pairs, archive = _pairs(models, keys), code.archive(options.code_paths) if options.code_paths else None
+    pairs, archive = (
+        _pairs(models, keys),
+        archives.archive(options.code_paths) if options.code_paths else None,
+    )
     collector = Collector(calling, functions, keys, features, order_by, options.input_example)
 
     def build(store: Store) -> Draft:
-        with code.named(archive):
+        with archives.named(archive):
             whole = collector.store(pairs, store)
             return drafts.draft(collector.spec, whole, functions, archive, collector.facts)
 
@@ -153,5 +156,5 @@ def _copy(pack: Pack, spec: Spec, options: saving.SaveOptions, store: Store) -> 
     made = drafts.draft(spec, whole, None, None, pack.manifest.facts, pack)
     # The models keep the code that they were made with, so code_paths can only supply what a pack lacks.
     if options.code_paths and not spec.scoring_only and not any(name.endswith(".zip") for name in made.files):
-        made.files = {**made.files, USER_CODE: code.archive(options.code_paths)}
+        made.files = {**made.files, USER_CODE: archives.archive(options.code_paths)}
     return made

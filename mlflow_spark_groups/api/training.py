@@ -15,12 +15,12 @@ from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.names import Names
 from mlflow_spark_groups.engines import pandas
 from mlflow_spark_groups.engines.spark import engine as spark
-from mlflow_spark_groups.engines.spark import pack_copies as reach
-from mlflow_spark_groups.engines.spark.columns import ignores_case, is_spark
+from mlflow_spark_groups.engines.spark import pack_copies
+from mlflow_spark_groups.engines.spark.dataframes import ignores_case, is_spark
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.internals.mlflow import no_autologging
 from mlflow_spark_groups.pack.builder import Draft
-from mlflow_spark_groups.pack.code import archives as code
+from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import levels as outcome
 from mlflow_spark_groups.training import masking, retraining, sparkml
@@ -107,18 +107,22 @@ def train(
     data, schema, dtypes = driver.prepare(df, roles)
     earlier = None if base is None else pack_of(base)
     fitting = Options(test_size, bool(refit), gate, max_rows, seed, bool(train_metrics))
-    archive = code.archive(options.code_paths) if options.code_paths else None
-    with code.named(archive):
+    archive = archives.archive(options.code_paths) if options.code_paths else None
+    with archives.named(archive):
         job = plan(schema, dtypes, roles, estimator, fitting, calling, functions, max_failed, bool(fallback))
     job = sparkml.adapt(data, job) if job.fits_on_jvm else with_arrays_spread(data, driver, job)
     job = replace(with_label_kind(data, driver, job), progress=progress, user_code=archive)
     if earlier:
-        source = reach.for_executors(df.sparkSession, earlier) if driver is spark else reach.Source(earlier)
+        source = (
+            pack_copies.for_executors(df.sparkSession, earlier)
+            if driver is spark
+            else pack_copies.Source(earlier)
+        )
         job = retraining.with_base(data, driver, replace(job, allow_fewer_rows=allow_fewer_rows), source)
     facts, summary = _facts(job) | ({"base": uri_of(base)} if earlier else {}), dict[str, float]()
 
     def build(store: Store) -> Draft:
-        with no_autologging(), code.named(archive):
+        with no_autologging(), archives.named(archive):
             spec, whole = outcome.fit_all(data, driver, replace(job, store=store))
             made = drafts.draft(spec, whole, functions, job.user_code, facts, earlier)
         summary.update(outcome.summary(made.groups, len(job.spec.keys)))

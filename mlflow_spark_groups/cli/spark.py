@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from mlflow_spark_groups.cli.cells import Sheet
 from mlflow_spark_groups.cli.files import to_pandas
+from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.errors import InputError, import_extra
-from mlflow_spark_groups.pack.columns import quoted
 from mlflow_spark_groups.storage.redaction import redact
 
 if TYPE_CHECKING:

@@ -21,6 +21,7 @@ from mlflow_spark_groups.errors import InputError
 
 Array = Any  # a NumPy array, or one of pandas' extension arrays
 NULLS = {"nan": np.nan, "none": None, "na": pd.NA}
+UNSEEN = "unseen"  # as a spelling: the example had no null, so one stays as it is given
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.BooleanArray)
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "integer-na", "boolean", "decimal")
 
@@ -144,7 +145,8 @@ def _numbers(values: Array, column: Column) -> Array:
 
 def _with_nulls(values: Array, spelling: str) -> np.ndarray:
     cells = np.array(values, object)
-    cells[pd.isna(values)] = NULLS[spelling]
+    if spelling != UNSEEN:
+        cells[pd.isna(values)] = NULLS[spelling]
     return cells
 
 

@@ -12,11 +12,11 @@ from mlflow.exceptions import MlflowException
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.conversion import from_arrow, to_moments
 from mlflow_spark_groups.columns.names import locate as locate_columns
-from mlflow_spark_groups.engines.spark.columns import python_zone
+from mlflow_spark_groups.engines.spark.dataframes import python_zone
 from mlflow_spark_groups.engines.spark.threads import task_threads
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
 from mlflow_spark_groups.flavor.mlmodel import locate
-from mlflow_spark_groups.internals import pyspark as workers
+from mlflow_spark_groups.internals import workers
 from mlflow_spark_groups.internals.mlflow import is_evaluating, is_serving, take_over_input_checks
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.results import outputs_of

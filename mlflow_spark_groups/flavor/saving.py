@@ -25,13 +25,13 @@ from mlflow_spark_groups.flavor.mlmodel import FLAVOR_NAME, MLMODEL
 from mlflow_spark_groups.flavor.requirements import pins
 from mlflow_spark_groups.flavor.signature import signature_of
 from mlflow_spark_groups.internals import mlflow as private
-from mlflow_spark_groups.pack import builder as writer
-from mlflow_spark_groups.pack.code import archives as code
+from mlflow_spark_groups.pack import builder
+from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.pack.manifest import FORMAT
 from mlflow_spark_groups.storage.store import Store
 
 LOADER = "mlflow_spark_groups_loader"
-Build = Callable[[Store], writer.Draft]  # writes a pack's shards into the store
+Build = Callable[[Store], builder.Draft]  # writes a pack's shards into the store
 
 
 @dataclass(frozen=True)
@@ -74,20 +74,20 @@ def split_arguments(arguments: dict[str, Any], logging: bool) -> tuple[SaveOptio
     return options, {name: value for name, value in arguments.items() if name not in saving}
 
 
-def _write(store: Store, draft: writer.Draft, model: Model, options: SaveOptions) -> None:
+def _write(store: Store, draft: builder.Draft, model: Model, options: SaveOptions) -> None:
     """Store the pack and its companions, and fill in ``model``."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "code").mkdir()
         shutil.copyfile(bootstrap.__file__, folder / "code" / f"{LOADER}.py")
-        (folder / bootstrap.PACKAGE_ARCHIVE).write_bytes(code.package_archive())
+        (folder / bootstrap.PACKAGE_ARCHIVE).write_bytes(archives.package_archive())
         for name, data in report.render(draft.groups, names(draft.spec.keys), draft.facts).items():
             (folder / name).write_bytes(data)
         environment = (options.conda_env, options.pip_requirements, options.extra_pip_requirements)
         private.write_environment(folder, pins(draft.libraries), *environment)
         store.put_folder(folder)
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    manifest, checksum = writer.commit(store, draft)
+    manifest, checksum = builder.commit(store, draft)
     model.signature = (
         options.signature if isinstance(options.signature, ModelSignature) else signature_of(draft.spec)
     )

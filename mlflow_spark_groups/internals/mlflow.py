@@ -19,7 +19,7 @@ from mlflow.types.schema import AnyType
 from mlflow.utils import environment
 from mlflow.utils.autologging_utils import disable_autologging
 
-from mlflow_spark_groups.internals.pyspark import task_context
+from mlflow_spark_groups.internals.workers import task_context
 
 _NULL_WORDS = [
     "",

@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError, StorageError
-from mlflow_spark_groups.pack import cache
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import cache, groups_table
 from mlflow_spark_groups.pack.checksums import size_fault
 from mlflow_spark_groups.pack.manifest import GROUPS, MANIFEST, SHARDS, WIDENED, File, Manifest, Spec, digest
 from mlflow_spark_groups.storage.store import Store
@@ -60,7 +59,7 @@ def merge(parts: Iterable[Part]) -> Part:
     for part in parts:
         for table in part.records:
             entry = table["entry"].to_numpy()
-            whole.records.append(groups.replace(table, entry=np.where(entry < 0, -1, entry + first)))
+            whole.records.append(groups_table.replace(table, entry=np.where(entry < 0, -1, entry + first)))
         first += part.entries
         whole.shards += part.shards
         whole.modules |= part.modules
@@ -187,7 +186,7 @@ def commit(store: Store, draft: Draft) -> tuple[Manifest, str]:
             raise StorageError(f"{shard.name} was uploaded to {store}, but now {fault}. Run the job again.")
     store.delete(stored)
     table, key_count = draft.groups, len(draft.spec.keys)
-    groups_file, pages = groups.serialize(table, key_count)
+    groups_file, pages = groups_table.serialize(table, key_count)
     files = {GROUPS: groups_file, **draft.files}
     for name, data in files.items():
         store.put(name, data)

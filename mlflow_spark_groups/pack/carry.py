@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import Part, Shard, ShardWriter
 from mlflow_spark_groups.pack.reader import Pack
 
@@ -21,5 +21,7 @@ def carry(source: Pack, records: pa.Table, scoring_only: bool = False) -> Iterat
         table = source.read_block(block).take(entries - source.block_starts[block])
         yield from writer.add(table)
     yield from writer.close()
-    part.records.append(groups.replace(records, entry=np.where(old < 0, -1, np.searchsorted(wanted, old))))
+    part.records.append(
+        groups_table.replace(records, entry=np.where(old < 0, -1, np.searchsorted(wanted, old)))
+    )
     yield part

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_spark_groups.evaluation.metrics import LOWER_IS_BETTER
-from mlflow_spark_groups.pack.records import METRIC
+from mlflow_spark_groups.pack.groups_table import METRIC
 
 STATUSES = ("ok", "rejected", "failed")
 LONGEST_TEXT = 300

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mlflow_spark_groups.columns import arrays as vectors
+from mlflow_spark_groups.columns.arrays import stack
 from mlflow_spark_groups.columns.column import Column
-from mlflow_spark_groups.columns.conversion import Array
+from mlflow_spark_groups.columns.conversion import NULLS, Array
 from mlflow_spark_groups.columns.values import Values
 from mlflow_spark_groups.compiled.inputs import DOUBTFUL, NARROW, REFUSED, Inputs, read_columns
 from mlflow_spark_groups.errors import InputError
@@ -21,7 +21,7 @@ def for_kernel(values: Values, features: Sequence[Column], rows: int) -> tuple[I
     for column in features:
         array = values.arrays[column.name]
         if column.width:
-            scalars.extend(vectors.stack(array, column.name, [column.width]).T)
+            scalars.extend(stack(array, column.name, [column.width]).T)
             continue
         if column.name in values.misfits and column.is_whole and column.pandas_dtype.itemsize < 4:
             narrow.append(len(scalars))  # one row's null must not change the arithmetic for the others
@@ -30,7 +30,7 @@ def for_kernel(values: Values, features: Sequence[Column], rows: int) -> tuple[I
             nulls = [
                 row for row in np.flatnonzero(pd.isna(array)).tolist() if not isinstance(array[row], float)
             ]
-            status[nulls] = REFUSED if column.null else np.maximum(status[nulls], DOUBTFUL)
+            status[nulls] = REFUSED if column.null in NULLS else np.maximum(status[nulls], DOUBTFUL)
         scalars.append(array)
     inputs = read_columns(scalars, rows)
     if narrow:
@@ -41,6 +41,6 @@ def for_kernel(values: Values, features: Sequence[Column], rows: int) -> tuple[I
 def stacked(values: Array, name: str) -> Array:
     """A column of arrays as one array. Where they differ or are not numbers, each model judges its own."""
     try:
-        return values if values.dtype.kind in "fiub" else vectors.stack(values, name)
+        return values if values.dtype.kind in "fiub" else stack(values, name)
     except InputError:
         return values

@@ -20,9 +20,8 @@ from mlflow_spark_groups.compiled.inputs import REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.scoring import kernel_inputs as inputs
-from mlflow_spark_groups.scoring import loading as models
-from mlflow_spark_groups.scoring import results
+from mlflow_spark_groups.scoring import loading, results
+from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
 from mlflow_spark_groups.scoring.results import PROBA, Scores
 
 # The kernel goes round the models with about this many rows for each, so that the inputs stay in the cache.
@@ -112,7 +111,7 @@ class _Batch:
     def run_kernel(self, rows: np.ndarray) -> np.ndarray:
         """Score what is compiled, and give the rows that need a model's own method."""
         pack, count = self.pack, len(self.entries)
-        kernel_inputs, status = inputs.for_kernel(self.columns, pack.spec.model_features, count)
+        kernel_inputs, status = for_kernel(self.columns, pack.spec.model_features, count)
         order, starts, entries = self._by_entry(rows, ROWS_PER_VISIT * pack.manifest.counts["entries"])
         blocks = pack.block_of(entries)
         slots, edges = entries - pack.block_starts[blocks], _runs(blocks)
@@ -148,7 +147,7 @@ class _Batch:
             if (
                 pack.manifest.counts["compiled"]
                 and _is_compiled(pack, entry)
-                and not models.has_own_method(pack, entry)
+                and not loading.has_own_method(pack, entry)
             ):
                 self._stand_by_kernel(slice(start, end))
             else:
@@ -189,7 +188,7 @@ class _Batch:
 
     @cached_property
     def _stacked(self) -> dict[str, Any]:
-        return {name: inputs.stacked(self._columns.arrays[name], name) for name in self._shown}
+        return {name: stacked(self._columns.arrays[name], name) for name in self._shown}
 
     def _stand_by_kernel(self, span: slice) -> None:
         """With no model to ask, a doubtful answer stands and a refusal is final."""
@@ -205,7 +204,7 @@ class _Batch:
     def _run_model(self, entry: int, span: slice) -> None:
         pack = self.pack
         rows = self._sorted[span]
-        predictor = models.predictor(self.pack, entry)
+        predictor = loading.predictor(self.pack, entry)
         widened = pack.widened(entry) if self._has_whole_numbers else []
         given: Any
         if (
@@ -226,7 +225,7 @@ class _Batch:
         except Exception as error:
             raise ScoringError(
                 f"The model of group {self._name(rows)} could not score its rows: {type(error).__name__}: "
-                f"{error}\n{models.version_changes(pack) or 'Fill or drop the rows that it does not take.'}"
+                f"{error}\n{loading.version_changes(pack) or 'Fill or drop the rows that it does not take.'}"
             ) from error
 
     def _name(self, rows: np.ndarray) -> str:

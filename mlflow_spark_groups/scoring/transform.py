@@ -14,9 +14,7 @@ import pyarrow as pa
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import locate, quoted
-from mlflow_spark_groups.engines.spark import columns as spark_frames
-from mlflow_spark_groups.engines.spark import pack_copies as reach
-from mlflow_spark_groups.engines.spark import partitioning, udfs
+from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, udfs
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.reader import Pack
@@ -37,12 +35,12 @@ class Request:
 
 
 def transform(pack: Pack, df: Any, request: Request) -> Any:
-    is_spark = spark_frames.is_spark(df)
+    is_spark = dataframes.is_spark(df)
     has_levels = bool(pack.manifest.counts["fallbacks"])
     for name in [request.output_col] + [LEVEL] * has_levels:
         if (
             name.lower() in map(str.lower, df.columns)
-            if is_spark and spark_frames.ignores_case(df)
+            if is_spark and dataframes.ignores_case(df)
             else name in df.columns
         ):
             raise InputError(
@@ -65,9 +63,9 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
     spec = pack.spec
     outputs = results.outputs_of(spec, request.method)
     results.check_on_unknown(request.on_unknown or spec.on_unknown)
-    locate(names(spec.inputs), df.columns, spark_frames.ignores_case(df))
+    locate(names(spec.inputs), df.columns, dataframes.ignores_case(df))
     for key in spec.keys:
-        keyed.canonical(pa.array([], spark_frames.arrow_type(df, key.name)), key)
+        keyed.canonical(pa.array([], dataframes.arrow_type(df, key.name)), key)
     whole = spec.has_predict and not df.isStreaming if request.whole_groups is None else request.whole_groups
     whole |= spec.whole_groups and request.whole_groups is None
     if whole and df.isStreaming:
@@ -75,7 +73,7 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
             "This model needs all the rows of a group at once, and a stream never has them. Call transform "
             "inside foreachBatch, or pass whole_groups=False."
         )
-    source = reach.for_executors(df.sparkSession, pack)
+    source = pack_copies.for_executors(df.sparkSession, pack)
     arranged = df if df.isStreaming else _arrange(source, df, whole)
     task = partial(_score_batches, source, request, whole, has_levels)
     kind = _sql_type(outputs)
@@ -83,12 +81,12 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
     answer = udfs.call(arranged, task, names(spec.inputs), kind)
     scored = arranged.withColumn(request.output_col, answer)
     if has_levels:
-        answer = spark_frames.column(request.output_col)
+        answer = dataframes.column(request.output_col)
         return scored.withColumns({request.output_col: answer["value"], LEVEL: answer["level"]})
     return scored
 
 
-def _arrange(source: reach.Source, df: Any, whole: bool) -> Any:
+def _arrange(source: pack_copies.Source, df: Any, whole: bool) -> Any:
     """Choose the plan: score rows where they are, or first bring them to their models."""
     from pyspark.sql import functions as F
 
@@ -102,7 +100,7 @@ def _arrange(source: reach.Source, df: Any, whole: bool) -> Any:
     if fits and not whole and uncompiled <= FEW_MODELS:
         return df
     tasks = max(2 * partitioning.cores(df.sparkSession), counts["unpacked_bytes"] >> 30)
-    by_key = [spark_frames.key_column(df, key.name) for key in keys]
+    by_key = [dataframes.key_column(df, key.name) for key in keys]
     # Rows that order_by does not tell apart stay in the order in which they came, as they do in pandas.
     name = "place_" + "_" * max(map(len, df.columns))  # longer than any in use
     place = F.monotonically_increasing_id().alias(name)
@@ -114,7 +112,7 @@ def _arrange(source: reach.Source, df: Any, whole: bool) -> Any:
     located = rows.withColumn(
         f"{name}entry", udfs.call(df, partial(_locate_batches, source), names(keys), "bigint")
     )
-    entry = spark_frames.column(f"{name}entry")
+    entry = dataframes.column(f"{name}entry")
     by_block = located.repartition(tasks, entry.bitwiseAND(-1 << 32))
     return by_block.sortWithinPartitions(entry, *within).drop(name, f"{name}entry")
 
@@ -131,7 +129,7 @@ def _keys(pack: Pack, table: pa.Table) -> list[pa.Array]:
     return [keyed.canonical(table[key.name], key) for key in pack.spec.keys]
 
 
-def _locate_batches(source: reach.Source, batches: Iterator[pa.Table]) -> Iterator[pa.Array]:
+def _locate_batches(source: pack_copies.Source, batches: Iterator[pa.Table]) -> Iterator[pa.Array]:
     pack = source.open()
     for table in batches:
         entries, _ = pack.route(_keys(pack, table), len(table))
@@ -139,7 +137,7 @@ def _locate_batches(source: reach.Source, batches: Iterator[pa.Table]) -> Iterat
 
 
 def _score_batches(
-    source: reach.Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
+    source: pack_copies.Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Array]:
     pack = source.open()
     for table in _whole_groups(pack, batches) if whole else batches:

@@ -10,7 +10,7 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED, RESOURCE_DOES_NOT_EX
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from mlflow_spark_groups.errors import AccessError, MissingFileError
-from mlflow_spark_groups.internals.pyspark import task_context
+from mlflow_spark_groups.internals.workers import task_context
 from mlflow_spark_groups.storage.backend import TRANSFERS
 from mlflow_spark_groups.storage.environment import prepare_home
 from mlflow_spark_groups.storage.store import Store

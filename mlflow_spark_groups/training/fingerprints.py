@@ -11,8 +11,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from mlflow_spark_groups.pack.code import archives as code
-from mlflow_spark_groups.pack.code import libraries
+from mlflow_spark_groups.pack.code import archives, libraries
 from mlflow_spark_groups.pack.code.definitions import CodePickler, contents, usage
 
 _INCIDENTAL = (
@@ -58,11 +57,11 @@ class _Describer(CodePickler):
 
 
 def _imported_by_stored_modules() -> Iterator[str]:
-    package = code.given.get()
+    package = archives.given.get()
     for file in Path(package.__path__[0]).rglob("*.py") if package else ():
         with suppress(SyntaxError, ValueError):
             imports = usage(compile(file.read_bytes(), file, "exec", dont_inherit=True)).imports
-            yield from (name for name, _, level in imports if not level and not code.stored_name(name))
+            yield from (name for name, _, level in imports if not level and not archives.stored_name(name))
 
 
 def digest(settings: Any) -> int:
@@ -70,7 +69,7 @@ def digest(settings: Any) -> int:
     seen: set[str] = set()
     try:
         seen.update(_imported_by_stored_modules())
-        described = _Describer(seen).dumps((settings, code.given.get()))
+        described = _Describer(seen).dumps((settings, archives.given.get()))
     except Exception:
         described = uuid.uuid4().bytes
     # A library's new release may fit otherwise.

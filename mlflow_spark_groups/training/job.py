@@ -16,8 +16,8 @@ from mlflow_spark_groups.columns.names import as_names, locate
 from mlflow_spark_groups.engines.spark.pack_copies import Source
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.evaluation import metrics
+from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.pack.records import METRIC
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.array_features import pick_parts, takes_cells

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.errors import InputError, TrainingError, warn
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import Part, merge
 from mlflow_spark_groups.pack.index import KeyIndex, keys_of
 from mlflow_spark_groups.pack.manifest import Spec
@@ -33,7 +33,7 @@ def fit_all(data: Any, driver: ModuleType, job: Job) -> tuple[Spec, Part]:
         if whole.withdrawn:
             return fit_all(data, driver, replace(job, withdrawn=job.withdrawn | whole.withdrawn))
         if level == depth:
-            records = groups.join(whole.records)
+            records = groups_table.join(whole.records)
             job = retraining.after_groups(job, job.base.pack, records) if job.base else job
             _judge(job, records, whole.abandoned)
         if whole.dependence == Dependence.ORDER:
@@ -46,7 +46,7 @@ def fit_all(data: Any, driver: ModuleType, job: Job) -> tuple[Spec, Part]:
         raise InputError(
             "The models' predictions depend on the order of their rows, and a Spark DataFrame has none. Pass order_by."
         )
-    records = groups.join(whole.records)
+    records = groups_table.join(whole.records)
     records = fitted = _with_fallback_totals(records, depth) if job.fallback else records
     whole.records, old = [records], records[:0]
     if job.base:
@@ -80,7 +80,7 @@ def _with_fallback_totals(records: pa.Table, depth: int) -> pa.Table:
     for name in ("rows", "unlabelled_rows"):
         counts = np.tile(members[name].fill_null(0), depth + 1)
         totals[name] = np.bincount(owners + 1, counts, len(records) + 1)[1:].astype(np.int64)
-    return groups.replace(records, **totals)
+    return groups_table.replace(records, **totals)
 
 
 def _where(records: pa.Table, status: str) -> pa.Table:
@@ -148,8 +148,8 @@ def summary(table: pa.Table, key_count: int) -> dict[str, float]:
         **{f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")},
     }
     figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
-    for name in (name for name in table.column_names if name.startswith(groups.METRIC)):
-        values, metric = table[name].to_numpy(), name.removeprefix(groups.METRIC)
+    for name in (name for name in table.column_names if name.startswith(groups_table.METRIC)):
+        values, metric = table[name].to_numpy(), name.removeprefix(groups_table.METRIC)
         if (values := values[np.isfinite(values)]).size:
             figures |= {f"mean_{metric}": values.mean(), f"median_{metric}": np.median(values)}
     return {name: float(value) for name, value in figures.items()}

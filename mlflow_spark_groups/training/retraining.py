@@ -16,7 +16,7 @@ from mlflow_spark_groups.columns.chunks import Chunk
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.engines.spark.pack_copies import Source
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import Part
 from mlflow_spark_groups.pack.index import keys_of
 from mlflow_spark_groups.pack.manifest import FUNCTIONS
@@ -164,4 +164,4 @@ def split(base: Pack, records: pa.Table, can_keep: bool) -> tuple[pa.Table, pa.T
     )
     remains = np.ones(len(old), bool) if can_keep else old["entry"].to_numpy() < 0
     remains[found[stands & (found >= 0)]] = False
-    return records.filter(stands), groups.replace(old, origin=origin, error=error).filter(remains)
+    return records.filter(stands), groups_table.replace(old, origin=origin, error=error).filter(remains)

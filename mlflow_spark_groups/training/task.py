@@ -14,11 +14,11 @@ import pyarrow as pa
 from mlflow_spark_groups.columns.chunks import Chunk, Slicer
 from mlflow_spark_groups.errors import UnusableModelError
 from mlflow_spark_groups.evaluation import metrics
-from mlflow_spark_groups.pack import cache
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import cache, groups_table
 from mlflow_spark_groups.pack.builder import Part, Shard, ShardWriter
 from mlflow_spark_groups.pack.manifest import WIDENED
-from mlflow_spark_groups.training import fast, retraining
+from mlflow_spark_groups.training import learners as fast
+from mlflow_spark_groups.training import retraining
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.estimator import Fitted, Fitter, candidate_errors, labels_in
 from mlflow_spark_groups.training.rows import Rows
@@ -80,7 +80,7 @@ class _Task:
             }
             prefix = [column.take(members) for column in chunk.keys]
             self.part.records.append(
-                groups.records(self.job.spec.keys, prefix, len(members), **facts | values)
+                groups_table.records(self.job.spec.keys, prefix, len(members), **facts | values)
             )
             self.seen += len(members)
             on_progress(int(chunk.rows[members].sum()))

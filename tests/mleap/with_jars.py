@@ -14,7 +14,7 @@ from pyspark.ml.feature import PCA, VectorAssembler
 from pyspark.sql import SparkSession
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.internals.sparkml import serialize_with_mleap
+from mlflow_spark_groups.internals.jvm import serialize_with_mleap
 from tests.mleap import cases
 from tests.support import mleap_jvm
 

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.internals import pyspark as workers
+from mlflow_spark_groups.internals import workers
 from tests.support.data import assert_close, sales, saved, to_spark, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]

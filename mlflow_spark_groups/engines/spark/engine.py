@@ -13,13 +13,11 @@ import pyarrow as pa
 
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import Column, is_number, names
-from mlflow_spark_groups.engines.spark import columns as frames
-from mlflow_spark_groups.engines.spark import pack_copies as reach
-from mlflow_spark_groups.engines.spark import partitioning, shipping
+from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, shipping
 from mlflow_spark_groups.engines.spark.progress import task_progress
 from mlflow_spark_groups.errors import AccessError, InputError, TrainingError
 from mlflow_spark_groups.pack import carry as carrying
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import Part, Shard
 from mlflow_spark_groups.pack.manifest import SHARDS
 from mlflow_spark_groups.storage.store import Store
@@ -34,29 +32,29 @@ Work = Callable[[Iterator[pa.RecordBatch]], Iterator[Shard | Part]]
 def prepare(df: Any, roles: Roles) -> tuple[Any, pa.Schema, dict[str, Any]]:
     if df.isStreaming:
         raise InputError("The data is a stream, which has no end to train on. Read it as a batch.")
-    return df, pa.schema([(name, frames.arrow_type(df, name)) for name in roles.used]), {}
+    return df, pa.schema([(name, dataframes.arrow_type(df, name)) for name in roles.used]), {}
 
 
 def array_length(df: Any, name: str) -> int | None:
     from pyspark.sql import functions as F
 
-    values = frames.value_column(df, name)
+    values = dataframes.value_column(df, name)
     found = df.where(values.isNotNull()).select(F.size(values)).first()
     return found and found[0]
 
 
 def is_binary(df: Any, target: str) -> bool:
-    kind = frames.arrow_type(df, target)
+    kind = dataframes.arrow_type(df, target)
     if pa.types.is_boolean(kind) or not is_number(kind):
         return pa.types.is_boolean(kind)
-    return df.where(~frames.key_column(df, target).isin(0, 1)).select().isEmpty()
+    return df.where(~dataframes.key_column(df, target).isin(0, 1)).select().isEmpty()
 
 
 def distinct_keys(df: Any, keys: list[Column]) -> list[pa.Array]:
     from pyspark.sql import functions as F
 
     # Python would get timestamps in the driver's local time, which repeats an hour.
-    columns = [frames.key_column(df, key.name) for key in keys]
+    columns = [dataframes.key_column(df, key.name) for key in keys]
     exact = [F.unix_micros(c) if key.type == "instant" else c for c, key in zip(columns, keys, strict=True)]
     rows = df.select(exact).distinct().collect()
     return [
@@ -71,7 +69,8 @@ def fit_level(df: Any, job: Job, level: int) -> list[Part]:
     # Columns go by position, since mapInArrow fails on a name with a dot.
     key_names, all_names = names(job.spec.keys), names(job.columns)
     picked = [
-        (frames.key_column if name in key_names else frames.value_argument)(df, name) for name in all_names
+        (dataframes.key_column if name in key_names else dataframes.value_argument)(df, name)
+        for name in all_names
     ]
     rows = df.select(picked).toDF(*(f"c{i}" for i in range(len(picked))))
     keys, limit = [F.col(f"c{i}") for i in range(level)], job.max_rows(level)
@@ -85,12 +84,12 @@ def fit_level(df: Any, job: Job, level: int) -> list[Part]:
             )
         # Sorting by a hash first puts groups in no meaningful order. On one integer the hash is one to one,
         # so it can stand alone, and Spark then sorts by radix.
-        if level == 1 and pa.types.is_integer(frames.arrow_type(df, key_names[0])):
+        if level == 1 and pa.types.is_integer(dataframes.arrow_type(df, key_names[0])):
             order = [F.when(keys[0].isNotNull(), F.xxhash64(keys[0].cast("long")))]
         else:
             order = [F.xxhash64(*keys), *keys] if keys else []
         order += [_row_hash(rows)] if limit else []  # a sample is drawn by position
-        work = partial(_fit, job, level, {name: frames.arrow_type(df, name) for name in all_names})
+        work = partial(_fit, job, level, {name: dataframes.arrow_type(df, name) for name in all_names})
         return _run(
             balanced.sortWithinPartitions(*order) if order else balanced.coalesce(1),
             work,
@@ -123,7 +122,7 @@ def _thin(rows: Any, key_count: int, level: int, wanted: int, job: Job) -> Any:
 def _fit(
     job: Job, level: int, kinds: dict[str, pa.DataType], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[Shard | Part]:
-    named = (frames.named(batch.columns, kinds) for batch in batches)
+    named = (dataframes.named(batch.columns, kinds) for batch in batches)
     return fit_stream(named, job, level, keep_order=False)
 
 
@@ -139,12 +138,12 @@ def carry(df: Any, job: Job, records: pa.Table) -> list[Part]:
     with shipping.plain_errors():
         parts = _run(spark.range(tasks, numPartitions=tasks), work, job, "Carrying over")
     for part, share in zip(parts, shares, strict=True):
-        part.records = [groups.replace(records.take(share), entry=np.arange(len(share)))]
+        part.records = [groups_table.replace(records.take(share), entry=np.arange(len(share)))]
     return [*parts, Part(records=[records.filter(entries < 0)])]
 
 
 def _carry(
-    base: reach.Source, shares: list[np.ndarray], batches: Iterator[pa.RecordBatch]
+    base: pack_copies.Source, shares: list[np.ndarray], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[Shard | Part]:
     for batch in batches:
         for task in batch["id"].to_pylist():
@@ -202,10 +201,10 @@ def _deliver(
     try:
         for item in work(batches):
             if isinstance(item, Part):
-                item.records = [groups.join(item.records).combine_chunks()] if item.records else []
+                item.records = [groups_table.join(item.records).combine_chunks()] if item.records else []
                 yield message(None, pickle.dumps(item))
                 continue
-            reachable = reach.can_read(store, beacon) if reachable is None else reachable
+            reachable = pack_copies.can_read(store, beacon) if reachable is None else reachable
             try:
                 if reachable:
                     store.put(*item)

@@ -11,8 +11,7 @@ from typing import Any
 
 from mlflow_spark_groups import bootstrap, errors
 from mlflow_spark_groups.engines.spark.threads import task_threads
-from mlflow_spark_groups.pack.code import archives as code
-from mlflow_spark_groups.pack.code import pickling, restoring
+from mlflow_spark_groups.pack.code import archives, pickling, restoring
 from mlflow_spark_groups.storage import environment
 
 Task = Callable[[Iterator[Any]], Iterator[Any]]
@@ -23,12 +22,12 @@ _PYTHON_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 def ship(task: Task, user_code: bytes | None = None) -> Task:
     """Wrap a task so that unpickling the wrapper imports nothing of ours."""
     seen: set[Any] = set()
-    with code.named(user_code):
+    with archives.named(user_code):
         pickled = pickling.dumps(task, seen)
     needs = pickling.definitions_in(seen), pickling.archives_in(seen)
     arguments = (pickled, *needs, environment.forwarded_settings())
     loader = Path(bootstrap.__file__).read_text(encoding="utf-8")
-    archive = code.package_archive()
+    archive = archives.package_archive()
 
     def shipped(batches):  # type: ignore[no-untyped-def]  # annotations would be pickled too
         import importlib
@@ -55,14 +54,14 @@ def ship(task: Task, user_code: bytes | None = None) -> Task:
 def run(
     task: bytes,
     definitions: dict[str, bytes],
-    archives: dict[str, bytes],
+    zips: dict[str, bytes],
     settings: dict[str, str],
     batches: Iterator[Any],
 ) -> Iterator[Any]:
     with environment.applied(settings), task_threads():
         environment.prepare_home()
-        code.packages_folder()  # child processes that this task starts may serve a later job's code_paths
-        with restoring.Scope(definitions, archives.get).entered():
+        archives.packages_folder()  # child processes that this task starts may serve a later job's code_paths
+        with restoring.Scope(definitions, zips.get).entered():
             function = pickle.loads(task)
         yield from function(batches)
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from mlflow_spark_groups.internals import pyspark as workers
+from mlflow_spark_groups.internals import workers
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController

@@ -16,8 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.chunks import joined
-from mlflow_spark_groups.engines.spark import columns as frames
-from mlflow_spark_groups.engines.spark import shipping
+from mlflow_spark_groups.engines.spark import dataframes, shipping
 
 MERGED_ROWS = 1 << 17  # Spark's batches are joined up to here, so that each model is visited less often
 
@@ -29,11 +28,11 @@ def call(df: Any, task: shipping.Task, inputs: list[str], result_type: str) -> A
     version = tuple(map(int, df.sparkSession.version.split(".")[:2]))
     takes_arrow = hasattr(F, "arrow_udf") and version >= (4, 1)
     arguments, flagged = [], {}
-    kinds = {name: frames.arrow_type(df, name) for name in inputs}
+    kinds = {name: dataframes.arrow_type(df, name) for name in inputs}
     for name, kind in kinds.items():
-        column, is_instant = frames.value_argument(df, name), pa.types.is_timestamp(kind) and kind.tz
+        column, is_instant = dataframes.value_argument(df, name), pa.types.is_timestamp(kind) and kind.tz
         if not takes_arrow and (is_instant or pa.types.is_integer(kind)):
-            flagged[name], column = kind, frames.column(name)
+            flagged[name], column = kind, dataframes.column(name)
             arguments += [
                 F.coalesce(F.unix_micros(column) if is_instant else column, F.lit(0)),
                 column.isNull(),
@@ -58,7 +57,7 @@ def call(df: Any, task: shipping.Task, inputs: list[str], result_type: str) -> A
 def _on_arrow(
     task: shipping.Task, kinds: dict[str, pa.DataType], batches: Iterator[Any]
 ) -> Iterator[pa.Array]:
-    named = (frames.named(batch if isinstance(batch, tuple) else [batch], kinds) for batch in batches)
+    named = (dataframes.named(batch if isinstance(batch, tuple) else [batch], kinds) for batch in batches)
     return task(joined(named, MERGED_ROWS))
 
 

@@ -29,7 +29,7 @@ from mlflow_spark_groups.frameworks.sparkml.pipelines import (
     outside_columns,
     stages_of,
 )
-from mlflow_spark_groups.internals import sparkml as jvm
+from mlflow_spark_groups.internals import jvm
 
 
 def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:

@@ -16,7 +16,7 @@ from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, N
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.mleap import forests, stages
 from mlflow_spark_groups.frameworks.mleap.stages import Stage
-from mlflow_spark_groups.internals import sparkml as jvm
+from mlflow_spark_groups.internals import jvm
 
 INTEGERS = ("tinyint", "smallint", "int", "bigint")
 UNKNOWN = "unknown"  # as a column's type

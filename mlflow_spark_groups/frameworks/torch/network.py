@@ -15,7 +15,7 @@ from torch import nn
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.torch import backends, tensors
 from mlflow_spark_groups.internals.pandas import columns_of
-from mlflow_spark_groups.internals.pyspark import task_context
+from mlflow_spark_groups.internals.workers import task_context
 
 # Without a batch size, a batch has about this many input values, within these row counts.
 BATCH_VALUES, FEWEST_ROWS, MOST_ROWS = 1 << 17, 16, 8192

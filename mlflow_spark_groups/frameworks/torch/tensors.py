@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from mlflow_spark_groups.columns import arrays as vectors
+from mlflow_spark_groups.columns.arrays import reshape, stack
 from mlflow_spark_groups.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
@@ -32,11 +32,11 @@ def read_columns(rows: Mapping[str, Any], shapes: Shapes, allow_text: bool) -> d
                 values = (
                     values.to_numpy(np.float64, na_value=np.nan) if values.isna().any() else values.to_numpy()
                 )
-            arrays[name] = vectors.reshape(values, name, shapes.get(name))
+            arrays[name] = reshape(values, name, shapes.get(name))
         elif allow_text and pd.api.types.infer_dtype(values) == "string":
             arrays[name] = np.asarray(values, object)
         else:
-            arrays[name] = vectors.stack(values, name, shapes.get(name))
+            arrays[name] = stack(values, name, shapes.get(name))
     return arrays
 
 

@@ -25,8 +25,7 @@ from cloudpickle.cloudpickle import (
     _should_pickle_by_reference,
 )
 
-from mlflow_spark_groups.pack.code import archives as code
-from mlflow_spark_groups.pack.code import restoring
+from mlflow_spark_groups.pack.code import archives, restoring
 from mlflow_spark_groups.pack.code.libraries import is_library
 from mlflow_spark_groups.training import masking
 
@@ -147,9 +146,9 @@ class CodePickler(cloudpickle.Pickler):
         else:
             module, name = obj.__module__ or "builtins", getattr(obj, "__qualname__", "")
             is_found = _lookup_module_and_qualname(obj) is not None
-        if (package := code.given.get()) and (obj is importlib or obj is importlib.import_module):
+        if (package := archives.given.get()) and (obj is importlib or obj is importlib.import_module):
             return self.reduce_stored(f"{package.__name__}.importlib", name)
-        if is_found and (stored := code.stored_name(module)):
+        if is_found and (stored := archives.stored_name(module)):
             self.seen.update(base.__module__ for base in getattr(obj, "__mro__", ()))
             return self.reduce_stored(stored, name)
         is_builtin = (
@@ -187,7 +186,7 @@ class CodePickler(cloudpickle.Pickler):
             return self._reduce_class(obj)
         attributes = {name: getattr(obj, name) for name in (*_ATTRIBUTES, "__annotations__")} | vars(obj)
         home = sys.modules.get(name := obj.__globals__.get("__name__", ""))
-        is_named = home and vars(home) is obj.__globals__ and (code.stored_name(name) or _is_named(home))
+        is_named = home and vars(home) is obj.__globals__ and (archives.stored_name(name) or _is_named(home))
         module, reads = (home, None) if is_named else (self._namespace(obj.__globals__), Globals(obj))
         parts = obj.__code__, module, obj.__closure__
         return restoring.function, parts, (attributes, reads), None, None, restoring.set_attributes
@@ -220,7 +219,9 @@ class CodePickler(cloudpickle.Pickler):
         """The user's modules that a function imports when it is called, by the globals that will hold them."""
         variables, statements = function.__globals__, usage(function.__code__).imports
         importer = function.__builtins__.get("__import__")  # type: ignore[attr-defined]
-        package = code.given.get() if importer is builtins.__import__ else variables.get(restoring.ARCHIVE)
+        package = (
+            archives.given.get() if importer is builtins.__import__ else variables.get(restoring.ARCHIVE)
+        )
         if package and statements:
             yield restoring.ARCHIVE, package
         for name, fromlist, level in statements:
@@ -256,7 +257,7 @@ def _is_named(module: ModuleType) -> bool:
 
 def _submodules(module: ModuleType, words: set[str]) -> Iterator[ModuleType]:
     """Those that ``scipy.stats.norm`` needs to have been imported."""
-    for word in sorted(words) if _is_named(module) or code.stored_name(module.__name__) else ():
+    for word in sorted(words) if _is_named(module) or archives.stored_name(module.__name__) else ():
         part = sys.modules.get(name := f"{module.__name__}.{word}")
         if getattr(part, "__name__", None) == name and isinstance(part, ModuleType):
             yield part

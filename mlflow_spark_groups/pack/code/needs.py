@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack.code import archives as code
-from mlflow_spark_groups.pack.code import libraries, pickling
+from mlflow_spark_groups.pack.code import archives, libraries, pickling
 from mlflow_spark_groups.pack.code.definitions import BYTECODE
 from mlflow_spark_groups.pack.index import keys_of
 from mlflow_spark_groups.pack.manifest import DEFINITIONS, FUNCTIONS, GROUPS, USER_CODE, Spec
@@ -23,7 +22,7 @@ from mlflow_spark_groups.scoring.loading import stored_definitions
 from mlflow_spark_groups.training.retraining import FITTED
 
 # A checksum follows a pickle's opcode for a text of 32 bytes, or the prefix of a mounted zip's name.
-_CHECKSUM = re.compile(rb"(?:\x8c\x20|%b)([0-9a-f]{32})" % code.PREFIX.encode())
+_CHECKSUM = re.compile(rb"(?:\x8c\x20|%b)([0-9a-f]{32})" % archives.PREFIX.encode())
 
 
 def gather(
@@ -41,9 +40,9 @@ def gather(
     """
     if spec.scoring_only:
         return {}, {}, None
-    with code.named(archive):
+    with archives.named(archive):
         files = {FUNCTIONS: pickling.dumps(dict(functions), seen)} if functions else {}
-    files |= pickling.archives_in(seen | {code.mount(archive).__name__} if archive else seen)
+    files |= pickling.archives_in(seen | {archives.mount(archive).__name__} if archive else seen)
     definitions = pickling.definitions_in(seen)
     versions = libraries.versions(name for name in seen if isinstance(name, str) and name != BYTECODE)
     python = pickling.PYTHON if BYTECODE in seen else None

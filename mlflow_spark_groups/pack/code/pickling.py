@@ -16,8 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from mlflow_spark_groups.errors import ScoringError
-from mlflow_spark_groups.pack.code import archives as code
-from mlflow_spark_groups.pack.code import definitions, restoring
+from mlflow_spark_groups.pack.code import archives, definitions, restoring
 from mlflow_spark_groups.pack.code.definitions import CodePickler
 from mlflow_spark_groups.pack.manifest import digest
 
@@ -140,7 +139,7 @@ def definitions_in(seen: Iterable[Any]) -> dict[str, bytes]:
 
 def archives_in(seen: Iterable[Any]) -> dict[str, bytes]:
     """The zips of ``code_paths`` that these pickles refer to, by their names in a pack."""
-    return {code.file_name(name): zipped for name, zipped in code.mounted.items() if name in seen}
+    return {archives.file_name(name): zipped for name, zipped in archives.mounted.items() if name in seen}
 
 
 def decoding(seen: set[Any]) -> AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from mlflow_spark_groups.pack.code import archives as code
+from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.pack.manifest import USER_CODE
 
 ARCHIVE = "__archive__"  # among a function's globals: the mounted zip in which its imports look first
@@ -40,7 +40,7 @@ class Scope:
     def named_code(self) -> ModuleType | None:
         """The zip for modules that pickles name plainly, as those of format 1 do."""
         zipped = self.read(USER_CODE)
-        return code.mount(zipped) if zipped else None
+        return archives.mount(zipped) if zipped else None
 
     @contextmanager
     def entered(self) -> Iterator[Classes]:
@@ -67,8 +67,10 @@ def definition(key: str, position: int) -> Any:
 def stored(module: str, name: str) -> Any:
     """A module from ``code_paths``, or something in it."""
     package = module.partition(".")[0]
-    if package not in sys.modules or package not in code.mounted:
-        code.mount(code.mounted.get(package) or _loading.get()[0].read(code.file_name(package)) or b"")
+    if package not in sys.modules or package not in archives.mounted:
+        archives.mount(
+            archives.mounted.get(package) or _loading.get()[0].read(archives.file_name(package)) or b""
+        )
     return functools.reduce(getattr, name.split(".") if name else (), importlib.import_module(module))
 
 

@@ -21,8 +21,7 @@ from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.known import known_names
 from mlflow_spark_groups.pack.builder import Part
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners import array_fit as unnamed
-from mlflow_spark_groups.training.learners import linear_solvers as solvers
+from mlflow_spark_groups.training.learners import array_fit, linear_solvers
 from mlflow_spark_groups.training.learners.estimator import FAST_FIT, Fitted, is_sampled
 from mlflow_spark_groups.training.learners.shortcut import CheckedFitter, same
 from mlflow_spark_groups.training.rows import Rows
@@ -38,7 +37,11 @@ def _steps(estimator: Any) -> list[Any]:
 
 def knows(estimator: Any) -> bool:
     steps = _steps(estimator)
-    if not steps or not unnamed.knows(estimator) or not all(vars(s).keys() <= known_names(s) for s in steps):
+    if (
+        not steps
+        or not array_fit.knows(estimator)
+        or not all(vars(s).keys() <= known_names(s) for s in steps)
+    ):
         return False
     *scalers, model = steps
     if type(model) not in (LinearRegression, Ridge) or model.positive:
@@ -47,7 +50,7 @@ def knows(estimator: Any) -> bool:
         model.solver in ("auto", "cholesky") and isinstance(model.alpha, int | float) and model.alpha > 0
     ):
         return False
-    return len(scalers) < 2 and all(type(scaler) in solvers.SCALERS for scaler in scalers)
+    return len(scalers) < 2 and all(type(scaler) in linear_solvers.SCALERS for scaler in scalers)
 
 
 class _Stencil:
@@ -98,7 +101,7 @@ class _Stencil:
 
 class LinearFitter(CheckedFitter):
     def __init__(self, estimator: Any, job: Job, part: Part) -> None:
-        super().__init__(estimator, job, part, unnamed.Shortcut)
+        super().__init__(estimator, job, part, array_fit.Shortcut)
         self._stencils: dict[tuple[int, ...], _Stencil] = {}
         self._pattern: Any = None
         self._trusted, self._stamped = True, 0
@@ -138,7 +141,7 @@ class LinearFitter(CheckedFitter):
             groups = np.array(listed)
             taken = rows.starts[groups, None] + np.arange(size)
             stack = matrix.take(taken, axis=1).transpose(1, 0, 2)  # indexing would scatter a column's rows
-            attributes, is_sure = solvers.solve(_steps(self.estimator), stack, y[taken])
+            attributes, is_sure = linear_solvers.solve(_steps(self.estimator), stack, y[taken])
             ranks = attributes[-1].get("rank_", np.zeros(len(groups), np.int64))
             for rank in np.unique(ranks[is_sure]).tolist():
                 members = np.flatnonzero(is_sure & (ranks == rank))

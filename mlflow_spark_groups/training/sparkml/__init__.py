@@ -12,7 +12,7 @@ from mlflow_spark_groups.engines.spark import engine as spark
 from mlflow_spark_groups.engines.spark import shipping
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.evaluation import metrics
-from mlflow_spark_groups.internals import sparkml as jvm
+from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.pack.builder import Part, store_shards
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.job import Job

@@ -17,12 +17,11 @@ from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.chunks import Chunk
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.order import sortable
-from mlflow_spark_groups.engines.spark import columns as frames
-from mlflow_spark_groups.engines.spark import shipping
+from mlflow_spark_groups.engines.spark import dataframes, shipping
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, feature
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import Part, Shard, ShardWriter
 from mlflow_spark_groups.scoring.predictor import PREDICTION
 from mlflow_spark_groups.training import retraining
@@ -35,15 +34,15 @@ MOST_GROUPS = 10_000
 
 
 def select(df: Any, job: Job, level: int) -> Any:
-    columns = {feature(i): frames.value_column(df, own.name) for i, own in enumerate(job.spec.features)}
-    columns[TRUTH] = frames.key_column(df, job.spec.targets[0])  # which makes NaN null
-    columns |= {WEIGHT: frames.column(job.weight).cast("double")} if job.weight else {}
-    columns |= {f"__order{i}": frames.column(name) for i, name in enumerate(job.order_by)}
+    columns = {feature(i): dataframes.value_column(df, own.name) for i, own in enumerate(job.spec.features)}
+    columns[TRUTH] = dataframes.key_column(df, job.spec.targets[0])  # which makes NaN null
+    columns |= {WEIGHT: dataframes.column(job.weight).cast("double")} if job.weight else {}
+    columns |= {f"__order{i}": dataframes.column(name) for i, name in enumerate(job.order_by)}
     if job.order_by and job.spec.order_by[0].type == "string":  # raises if the text would sort wrongly
         texts = df.select(columns["__order0"]).distinct().take(MOST_GROUPS)
         sortable(pa.array([text for (text,) in texts], pa.string()), job.order_by[0], is_first=True)
     for i, key in enumerate(job.spec.keys[:level]):
-        value = frames.key_column(df, key.name)
+        value = dataframes.key_column(df, key.name)
         columns[f"__key{i}"] = F.unix_micros(value) if key.type == "instant" else value
     return df.select([column.alias(name) for name, column in columns.items()])
 
@@ -103,7 +102,7 @@ def fit_groups(rows: Any, job: Job, level: int) -> Iterator[Shard | Part]:
             facts |= {"rows": counts[group], "unlabelled_rows": counts[group] - labelled[group]}
             facts |= {"origin": origins[group], "entry": writer.count if entry else -1}
             part.records.append(
-                groups.records(job.spec.keys, [key[group : group + 1] for key in keys], 1, **facts)
+                groups_table.records(job.spec.keys, [key[group : group + 1] for key in keys], 1, **facts)
             )
             if entry:
                 part.classes.update(entry.classes)

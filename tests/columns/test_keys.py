@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from sklearn.linear_model import LinearRegression, Ridge
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.pack import records as groups
+from mlflow_spark_groups.pack import groups_table
 from tests.support.data import saved, trained
 
 pytestmark = pytest.mark.core
@@ -51,7 +51,7 @@ def key_sets(draw):
 def test_each_key_finds_its_own_model_and_no_other(tmp_path_factory, keys):
     names, known = [f"k{i}" for i in range(len(keys[0]))], keys[::2]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(groups, "PAGE", 2)
+        patch.setattr(groups_table, "PAGE", 2)
         model = numbered(known, tmp_path_factory.mktemp("keys"), group_by=names)
     expected = np.array([i / 2 if i % 2 == 0 else np.nan for i in range(len(keys))])
     frame = pd.DataFrame(keys, columns=names, dtype=object).assign(x=0.0)

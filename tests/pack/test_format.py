@@ -18,8 +18,7 @@ from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.pack import builder as writer
-from mlflow_spark_groups.pack import cache
+from mlflow_spark_groups.pack import builder, cache
 from mlflow_spark_groups.pack.manifest import digest
 from mlflow_spark_groups.storage.store import Store
 from tests.support.data import assert_close, fit_each, predict_each, sales, saved
@@ -76,7 +75,7 @@ def test_entries_come_back_in_order_from_capped_shards(sizes, cuts):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_SPARK_GROUPS_SHARD_MB", "1")
-        shards = writer.ShardWriter(part := writer.Part(), False)
+        shards = builder.ShardWriter(part := builder.Part(), False)
         edges = sorted({0, *cuts, 8})
     written = [s for a, b in itertools.pairwise(edges) for s in shards.add(table[a:b])] + list(shards.close())
     files = [pq.ParquetFile(pa.BufferReader(shard.data)) for shard in written]
@@ -84,7 +83,7 @@ def test_entries_come_back_in_order_from_capped_shards(sizes, cuts):
     assert [[f.metadata.row_group(i).num_rows for i in range(f.num_row_groups)] for f in files] == [
         s.blocks for s in part.shards
     ]
-    assert all(len(shard.data) < 2**20 + writer.BLOCK + max(sizes) for shard in written)
+    assert all(len(shard.data) < 2**20 + builder.BLOCK + max(sizes) for shard in written)
 
 
 @given(

@@ -15,10 +15,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.svm import SVR
 
-from mlflow_spark_groups.training import fast
-from mlflow_spark_groups.training.learners import array_fit as unnamed
-from mlflow_spark_groups.training.learners import forests, linear
-from mlflow_spark_groups.training.learners import linear_solvers as solvers
+from mlflow_spark_groups.training import learners as fast
+from mlflow_spark_groups.training.learners import array_fit, forests, linear, linear_solvers
 from mlflow_spark_groups.training.learners import shortcut as checked
 from mlflow_spark_groups.training.learners.shortcut import same
 from tests.support.data import assert_close, fit_each, predict_each, sales, trained
@@ -119,8 +117,8 @@ def test_the_comparison_sees_small_differences():
 
 @pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
 def test_a_fast_path_that_disagrees_with_the_library_steps_aside(estimator, monkeypatch):
-    ridge, draws = solvers._ridge, forests.Shortcut._draws
-    monkeypatch.setattr(solvers, "_ridge", lambda model, X, y: ridge(model, X, y * 1.000001))
+    ridge, draws = linear_solvers._ridge, forests.Shortcut._draws
+    monkeypatch.setattr(linear_solvers, "_ridge", lambda model, X, y: ridge(model, X, y * 1.000001))
     monkeypatch.setattr(forests.Shortcut, "_draws", lambda self, rows: draws(self, rows)[::-1])
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
@@ -160,7 +158,7 @@ def test_odd_parameters_are_left_to_fit(estimator):
         (linear, Ridge),
         (linear, lambda: make_pipeline(StandardScaler(), Ridge())),
         (forests, lambda: RandomForestRegressor(random_state=0)),
-        (unnamed, SVR),
+        (array_fit, SVR),
     ],
 )
 def test_a_parameter_of_a_later_release_is_left_to_fit(path, make):
@@ -173,7 +171,7 @@ def test_a_parameter_of_a_later_release_is_left_to_fit(path, make):
 @pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
 def test_a_fast_path_that_raises_steps_aside(estimator, monkeypatch):
     monkeypatch.setattr(checked, "SAVING", 60)
-    monkeypatch.delattr(solvers, "_ridge")
+    monkeypatch.delattr(linear_solvers, "_ridge")
     monkeypatch.delattr(forests, "get_tags")
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
