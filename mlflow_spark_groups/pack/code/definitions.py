@@ -218,7 +218,7 @@ class CodePickler(cloudpickle.Pickler):
     def _imports(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         """The user's modules that a function imports when it is called, by the globals that will hold them."""
         variables, statements = function.__globals__, usage(function.__code__).imports
-        importer = function.__builtins__.get("__import__")  # type: ignore[attr-defined]
+        importer = function.__builtins__.get("__import__", builtins.__import__)
         package = (
             archives.given.get() if importer is builtins.__import__ else variables.get(restoring.ARCHIVE)
         )

@@ -47,6 +47,10 @@ class Definition:
     data: bytes = field(compare=False, repr=False)
 
 
+# What pickles need in order to load: the names of modules, and the user's code. Pickling adds to it.
+Needs = set[str | Definition]
+
+
 class Pickler(CodePickler):
     """Pickles a model's data, and only lists its code, which other groups' models share."""
 
@@ -129,7 +133,8 @@ def plain_dumps(obj: Any) -> bytes:
 
 
 def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
-    require_unpickling_allowed()
+    if not ((scope := restoring.current_scope()) and scope.is_trusted):
+        require_unpickling_allowed()
     return restoring.Unpickler(io.BytesIO(data), buffers=buffers).load()
 
 
@@ -142,6 +147,9 @@ def archives_in(seen: Iterable[Any]) -> dict[str, bytes]:
     return {archives.file_name(name): zipped for name, zipped in archives.mounted.items() if name in seen}
 
 
-def decoding(seen: set[Any]) -> AbstractContextManager[Any]:
-    """Meanwhile, what was pickled with ``seen`` can be loaded, although no pack holds it yet."""
-    return restoring.Scope(definitions_in(seen), archives_in(seen).get).entered()
+def decoding(seen: set[Any]) -> AbstractContextManager[restoring.Classes]:
+    """Lets :func:`loads` open what this process has just pickled with ``seen``, before any pack holds it.
+
+    MLflow's switches guard against other people's pickles, so they do not apply inside this block.
+    """
+    return restoring.Scope(definitions_in(seen), archives_in(seen).get, is_trusted=True).entered()

@@ -24,14 +24,19 @@ _loading: ContextVar[tuple[Scope, Classes]] = ContextVar("loading")
 
 
 class Scope:
-    """One pack's copy of the user's code, or one Spark task's. Classes in ``known`` are not made again."""
+    """One pack's copy of the user's code, or one Spark task's. Classes in ``known`` are not made again.
+
+    ``is_trusted`` says that this process made the pickles itself, so loading them runs nobody else's code.
+    """
 
     def __init__(
         self,
         definitions: Mapping[str, bytes],
         read: Callable[[str], bytes | None],
         known: Classes | None = None,
+        is_trusted: bool = False,
     ) -> None:
+        self.is_trusted = is_trusted
         self.definitions, self.read, self.known = definitions, read, known or {}
         self.loaded: dict[str, tuple[list[Any], Classes]] = {}
         self.lock = threading.RLock()
@@ -51,6 +56,10 @@ class Scope:
             yield classes
         finally:
             _loading.reset(token)
+
+
+def current_scope() -> Scope | None:
+    return _loading.get((None, None))[0]
 
 
 def definition(key: str, position: int) -> Any:
@@ -117,7 +126,7 @@ class Unpickler(pickle.Unpickler):
     """Keeps cloudpickle's functions, and the plain names in pickles of format 1, to the present scope."""
 
     def find_class(self, module: str, name: str) -> Any:
-        scope, _ = _loading.get((None, None))
+        scope = current_scope()
         package = scope and scope.named_code
         if package and module.partition(".")[0] in package.__names__:
             return stored(f"{package.__name__}.{module}", name)

@@ -15,6 +15,7 @@ import pytest
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.api.model import pack_of
+from mlflow_spark_groups.errors import ScoringError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.pack.code import pickling, restoring
 from mlflow_spark_groups.scoring.loading import stored_definitions
@@ -225,10 +226,25 @@ def test_pickles_of_format_1_leave_live_classes_and_each_other_alone():
 
 
 def test_a_pack_of_format_1_prefers_its_stored_module_and_so_does_its_copy(write_module, tmp_path):
-    kept = Path(__file__).parents[1] / "packs" / "v1"
+    kept = Path(__file__).parents[2] / "packs" / "v1"
     expected = json.loads((kept / "expected.json").read_text())
     write_module("kept_line", "def predict(slope, rows): return 0 * rows.price")
     pack = sg.load_model(shutil.copytree(kept / "function", tmp_path / "old"))
     for model in (pack, saved(pack, tmp_path / "copy")):
         predictions = model.predict(pd.DataFrame(expected["rows"]))
         assert predictions == pytest.approx(expected["predictions"]["function"])
+
+
+@pytest.mark.parametrize(
+    "switch", ["MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION"]
+)
+def test_switches_forbid_every_pickle_but_those_just_made(switch, monkeypatch):
+    monkeypatch.setenv(switch, "false")
+    seen = set()
+    data = pickling.dumps(lambda x: x + 1, seen)
+    with pickling.decoding(seen):
+        assert pickling.loads(data)(1) == 2
+        with restoring.Scope({}, {}.get).entered(), pytest.raises(ScoringError, match=switch):
+            pickling.loads(data)
+    with pytest.raises(ScoringError, match=switch):
+        pickling.loads(data)
