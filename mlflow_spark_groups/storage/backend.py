@@ -1,6 +1,7 @@
 """What `Store` asks of each kind of storage."""
 
 import io
+import mimetypes
 from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
@@ -50,6 +51,12 @@ def open_source(source: bytes | Path) -> BinaryIO:
 
 def source_size(source: bytes | Path) -> int:
     return source.stat().st_size if isinstance(source, Path) else len(source)
+
+
+def content_type(name: str) -> str | None:
+    """None for a compressed file, whose name would give the type of what is inside it."""
+    kind, compression = mimetypes.guess_type(name)
+    return None if compression else kind
 
 
 def split_bucket(uri: str) -> tuple[str, str]:

@@ -16,10 +16,11 @@ from typing import Any
 import mlflow
 import requests
 from cachetools import LRUCache
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from urllib3.exceptions import ConnectTimeoutError
 
 from mlflow_spark_groups.bootstrap import private_folder
-from mlflow_spark_groups.internals.mlflow_repositories import download_file, greet_server, open_repository
+from mlflow_spark_groups.internals.mlflow_repositories import download_file, open_repository, ping_server
 from mlflow_spark_groups.storage.backend import Fault, source_size
 from mlflow_spark_groups.storage.environment import applied
 
@@ -36,7 +37,7 @@ _SETTINGS = (
     "MLFLOW_WORKSPACE",
 )
 
-# Each copy holds a descriptor, so small ones are charged a floor.
+# Each copy keeps a file descriptor open. Counting it as at least 4 MiB limits how many there are.
 _copies: LRUCache = LRUCache(COPY_BYTES, getsizeof=lambda copy: min(max(len(copy), 2**22), COPY_BYTES))
 _copies_lock = threading.Lock()
 _download_locks = [threading.Lock() for _ in range(64)]
@@ -58,17 +59,17 @@ class DelegatedFolder:
             for name, value in os.environ.items()
             if name.startswith(_SETTINGS) and name != "MLFLOW_WORKSPACE_STORE_URI"
         }
-        # Copies are shared by the tasks of one job, and never outlive a file's replacement into the next.
+        # Keys the cached copies: one job's tasks share them, and a later job never sees a stale one.
         self._identity = uuid.uuid4()
-        self._travelled = False
+        self._is_unpickled = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_travelled": True}
+        return self.__dict__ | {"_is_unpickled": True}
 
     @contextmanager
-    def _repository(self) -> Iterator[Any]:
+    def _repository(self) -> Iterator[ArtifactRepository]:
         with ExitStack() as stack:
-            if self._travelled and self._settings:
+            if self._is_unpickled and self._settings:
                 stack.enter_context(_environment_lock)
                 stack.enter_context(applied(self._settings))
             yield _connect(self._uri, self._tracking_uri, self._identity, os.getpid())
@@ -83,11 +84,11 @@ class DelegatedFolder:
                 file.write_bytes(source)
             repository.log_artifact(str(file), folder or None)
         self._forget(name)
-        _check_size(self._sizes_beside(name).get(name), source_size(source))
+        _check_size(self._sibling_sizes(name).get(name), source_size(source))
 
     def download(self, name: str, target: Path) -> None:
         # Asked for a missing file, some servers answer 500, which MLflow retries for minutes.
-        sizes = self._sizes_beside(name)
+        sizes = self._sibling_sizes(name)
         if name not in sizes:
             raise FileNotFoundError("its folder does not list it")
         with self._repository() as repository:
@@ -120,7 +121,7 @@ class DelegatedFolder:
         with _copies_lock:
             _copies.pop((self._identity, name), None)
 
-    def _sizes_beside(self, name: str) -> dict[str, int]:
+    def _sibling_sizes(self, name: str) -> dict[str, int]:
         listed = self.entries(name[: name.rfind("/") + 1], recursive=False)
         return {other: size for other, size in listed if size is not None}
 
@@ -138,7 +139,7 @@ class DelegatedFolder:
 
     def delete(self, name: str) -> None:
         self._forget(name)
-        if name in self._sizes_beside(name):  # the same call would remove a whole folder
+        if name in self._sibling_sizes(name):  # given a folder's name, MLflow would delete all of it
             with self._repository() as repository:
                 repository.delete_artifacts(name)
 
@@ -155,7 +156,8 @@ class DelegatedFolder:
                 return Fault.NO_FILE
             if isinstance(cause, (requests.exceptions.ChunkedEncodingError, _SizeMismatchError)):
                 return Fault.CUT
-            if isinstance(cause, (ConnectTimeoutError, requests.exceptions.SSLError)):  # also refusals
+            # urllib3's error for a refused connection is a subclass of ConnectTimeoutError.
+            if isinstance(cause, (ConnectTimeoutError, requests.exceptions.SSLError)):
                 return Fault.UNREACHABLE
             cause = cause.__cause__ or cause.__context__
         return Fault.OTHER
@@ -167,7 +169,7 @@ def _check_size(arrived: int | None, expected: int) -> None:
 
 
 @lru_cache(maxsize=16)
-def _connect(uri: str, tracking_uri: str | None, identity: uuid.UUID, pid: int) -> Any:
+def _connect(uri: str, tracking_uri: str | None, identity: uuid.UUID, pid: int) -> ArtifactRepository:
     repository = open_repository(uri, tracking_uri)
-    greet_server(repository)
+    ping_server(repository)
     return repository

@@ -20,7 +20,7 @@ _MLFLOW_SETTINGS = (
     "MLFLOW_DISABLE_TELEMETRY",
 )
 # Files that libraries read from HOME, by the variable that says where else they are. Folders such as
-# CLOUDSDK_CONFIG are left out: tools write there, and that is the very thing that fails.
+# CLOUDSDK_CONFIG are left out: tools write into them, and the old HOME is not writable.
 _CREDENTIALS = {
     "AWS_SHARED_CREDENTIALS_FILE": ".aws/credentials",
     "AWS_CONFIG_FILE": ".aws/config",
@@ -32,7 +32,7 @@ _CREDENTIALS = {
 }
 
 _lock = threading.Lock()
-_changes: dict[str, tuple[str | None, str]] = {}  # variable -> its value before and after the last move
+_changes: dict[str, tuple[str | None, str]] = {}  # each variable's value before and after prepare_home
 
 
 def prepare_home() -> None:
@@ -72,9 +72,9 @@ def _choose_home(home: str | None) -> str | None:
         return None
     if _writable(YARN_HOME):
         return YARN_HOME
-    own = private_folder() / "home"
-    own.mkdir(exist_ok=True)
-    return str(own)
+    scratch_home = private_folder() / "home"
+    scratch_home.mkdir(exist_ok=True)
+    return str(scratch_home)
 
 
 def _writable(folder: str) -> bool:
@@ -91,9 +91,9 @@ def _account_home() -> str:
 
 def _credentials(home: Path) -> dict[str, str]:
     found = {name: str(home / file) for name, file in _CREDENTIALS.items() if os.access(home / file, os.R_OK)}
-    # MLflow has no variable for the place of its file, only for what the file holds.
+    # No variable points MLflow to another credentials file, so pass on the login that the file holds.
     login = configparser.ConfigParser()
-    with suppress(configparser.Error):  # its text would quote the password
+    with suppress(configparser.Error):  # the error's message would quote the password
         login.read(home / ".mlflow" / "credentials")
         for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"):
             found[name] = login.get("mlflow", name)

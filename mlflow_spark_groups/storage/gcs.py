@@ -1,6 +1,5 @@
 """A folder in a Google Cloud Storage bucket, with the settings of MLflow's own GCS repository."""
 
-import mimetypes
 import os
 import threading
 from collections.abc import Iterator
@@ -9,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_spark_groups.errors import import_extra
-from mlflow_spark_groups.storage.backend import TRANSFERS, Fault, open_source, source_size, split_bucket
+from mlflow_spark_groups.storage import backend
+from mlflow_spark_groups.storage.backend import TRANSFERS, Fault
 
-_CHUNK = 32 * 2**20  # the SDK holds a chunk in memory, and its own default is 100 MiB
+_CHUNK = 32 * 2**20  # the SDK holds a whole chunk in memory, and its default is 100 MiB
 
 _lock = threading.Lock()
 
 
 class GcsFolder:
     def __init__(self, uri: str) -> None:
-        self._bucket_name, self._root = split_bucket(uri)
+        self._bucket_name, self._root = backend.split_bucket(uri)
         self._emulator = os.environ.get("STORAGE_EMULATOR_HOST")
         self._endpoint = os.environ.get("API_ENDPOINT_OVERRIDE")
         self._chunk = int(os.environ.get("MLFLOW_GCS_UPLOAD_CHUNK_SIZE") or _CHUNK)
@@ -32,25 +32,21 @@ class GcsFolder:
             return _connect(self._emulator, self._endpoint, key_file, os.getpid()).bucket(self._bucket_name)
 
     @property
-    def _patience(self) -> dict[str, Any]:
+    def _retry_options(self) -> dict[str, Any]:
         from google.cloud.storage.retry import DEFAULT_RETRY
 
         return {"timeout": self._timeout, "retry": DEFAULT_RETRY.with_timeout(self._timeout or 120)}
 
     def upload(self, name: str, source: bytes | Path) -> None:
         blob = self._bucket.blob(self._root + name, chunk_size=self._chunk)
-        kind, compression = mimetypes.guess_type(name)
-        with open_source(source) as data:
+        size, kind = backend.source_size(source), backend.content_type(name)
+        with backend.open_source(source) as data:
             blob.upload_from_file(
-                data,
-                size=source_size(source),
-                content_type=None if compression else kind,
-                checksum="crc32c",
-                **self._patience,
+                data, size=size, content_type=kind, checksum="crc32c", **self._retry_options
             )
 
     def download(self, name: str, target: Path) -> None:
-        self._bucket.blob(self._root + name).download_to_filename(str(target), **self._patience)
+        self._bucket.blob(self._root + name).download_to_filename(str(target), **self._retry_options)
 
     def read(self, name: str, start: int, length: int | None) -> bytes:
         blob = self._bucket.blob(self._root + name)
@@ -58,21 +54,23 @@ class GcsFolder:
 
         span = {} if length is None else {"start": start, "end": start + length - 1, "checksum": None}
         try:
-            return blob.download_as_bytes(**span, **self._patience)
+            return blob.download_as_bytes(**span, **self._retry_options)
         except RequestRangeNotSatisfiable:  # starts past the end
             return b""
 
     def entries(self, prefix: str, recursive: bool) -> Iterator[tuple[str, int | None]]:
         delimiter = None if recursive else "/"
-        blobs = self._bucket.list_blobs(prefix=self._root + prefix, delimiter=delimiter, **self._patience)
+        blobs = self._bucket.list_blobs(
+            prefix=self._root + prefix, delimiter=delimiter, **self._retry_options
+        )
         for blob in blobs:
-            if not blob.name.endswith("/"):  # consoles and Hadoop mark folders so
+            if not blob.name.endswith("/"):  # an empty object that marks a folder
                 yield blob.name[len(self._root) :], blob.size
         for folder in blobs.prefixes:
             yield folder[len(self._root) : -1], None
 
     def delete(self, name: str) -> None:
-        self._bucket.blob(self._root + name).delete(**self._patience)
+        self._bucket.blob(self._root + name).delete(**self._retry_options)
 
     def diagnose(self, error: Exception) -> Fault:
         import requests
@@ -109,7 +107,7 @@ def _connect(emulator: str | None, endpoint: str | None, key_file: str | None, p
         except DefaultCredentialsError:
             if key_file:
                 raise
-    # Trying to refresh no credentials would hide the server's own words about a 401.
+    # After a 401, refreshing anonymous credentials raises an error that would hide the server's message.
     anonymous = isinstance(credentials, AnonymousCredentials)
     session = AuthorizedSession(credentials, max_refresh_attempts=0 if anonymous else 2)
     for scheme in ("http://", "https://"):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlflow_spark_groups.storage.backend import Fault, open_source
 
-_DRAFT = ".artifact.uploading."  # MLflow's own local repository hides such names from its readers
+_TEMPORARY = ".artifact.uploading."  # MLflow's own local repository hides such names from its readers
 _FAULTS = {
     errno.ENOENT: Fault.NO_FILE,
     errno.ENOTDIR: Fault.NO_FILE,
@@ -28,17 +28,17 @@ class LocalFolder:
     def upload(self, name: str, source: bytes | Path) -> None:
         target = self.root / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        # On a shared disk, only a UUID tells one machine's draft from another's.
-        draft = target.with_name(_DRAFT + uuid.uuid4().hex)
+        # Machines that share a disk can have equal process ids, so the temporary name needs a UUID.
+        temporary = target.with_name(_TEMPORARY + uuid.uuid4().hex)
         try:
-            with open_source(source) as data, draft.open("xb") as sink:
+            with open_source(source) as data, temporary.open("xb") as sink:
                 shutil.copyfileobj(data, sink)
                 sink.flush()
                 os.fsync(sink.fileno())  # network file systems report a full disk only now
-            draft.replace(target)
+            temporary.replace(target)
         except BaseException:
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
             raise
 
     def download(self, name: str, target: Path) -> None:
@@ -62,8 +62,8 @@ class LocalFolder:
                 yield name, None
             elif entry.is_dir(follow_symlinks=False):
                 yield from self.entries(f"{name}/", recursive)
-            # A recursive listing shows drafts, so that those of killed writers can be swept.
-            elif entry.is_file() and (recursive or not entry.name.startswith(_DRAFT)):
+            # A recursive listing includes temporary files, so that those of killed writers get deleted.
+            elif entry.is_file() and (recursive or not entry.name.startswith(_TEMPORARY)):
                 with suppress(FileNotFoundError):  # renamed or deleted since the scan
                     yield name, entry.stat().st_size
 

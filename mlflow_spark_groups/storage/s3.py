@@ -2,7 +2,6 @@
 
 import io
 import json
-import mimetypes
 import os
 import threading
 from collections.abc import Iterator
@@ -11,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlflow_spark_groups.errors import import_extra
-from mlflow_spark_groups.storage.backend import TRANSFERS, Fault, split_bucket
+from mlflow_spark_groups.storage.backend import TRANSFERS, Fault, content_type, split_bucket
 
 # The parts of a killed multipart upload are invisible and billed, so a shard should be one request.
 _MULTIPART_FROM = 64 * 2**20
-_READ_ARGUMENTS = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
 _BUCKET_ARGUMENTS = ("ExpectedBucketOwner", "RequestPayer")
+_READ_ARGUMENTS = (*_BUCKET_ARGUMENTS, "SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
 
 _lock = threading.Lock()  # boto3's clients are thread-safe, but making one is not
 
@@ -41,11 +40,11 @@ class S3Folder:
         )
         self._owner = os.environ.get("MLFLOW_S3_EXPECTED_BUCKET_OWNER")
         self._extra = os.environ.get("MLFLOW_S3_UPLOAD_EXTRA_ARGS") or "{}"
-        self._settled = False
+        self._has_driver_settings = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Add what boto3 takes from this machine's variables and profile, which an executor lacks."""
-        if self._settled:
+        if self._has_driver_settings:
             return self.__dict__
         session = import_extra("boto3", "s3").DEFAULT_SESSION
         from botocore.configprovider import ConfiguredEndpointProvider
@@ -58,7 +57,7 @@ class S3Folder:
             endpoint=self._connection.endpoint or endpoint,
             region=session.region_name if session else config.get_config_variable("region"),
         )
-        return self.__dict__ | {"_connection": connection, "_settled": True}
+        return self.__dict__ | {"_connection": connection, "_has_driver_settings": True}
 
     @property
     def _client(self) -> Any:
@@ -68,6 +67,7 @@ class S3Folder:
             return _connect(self._connection, session, variables, os.getpid())
 
     def _arguments(self, *only: str) -> dict[str, str]:
+        """The extra request arguments that the user configured: the named ones, or by default all."""
         given = ({"ExpectedBucketOwner": self._owner} if self._owner else {}) | json.loads(self._extra)
         return {name: value for name, value in given.items() if name in only or not only}
 
@@ -75,8 +75,7 @@ class S3Folder:
         client = self._client
         from boto3.s3.transfer import TransferConfig
 
-        kind, compression = mimetypes.guess_type(name)
-        arguments = ({"ContentType": kind} if kind and not compression else {}) | self._arguments()
+        arguments = ({"ContentType": kind} if (kind := content_type(name)) else {}) | self._arguments()
         config = TransferConfig(multipart_threshold=_MULTIPART_FROM)
         # Given a path, boto3 streams the parts instead of holding them in memory.
         target = {"Bucket": self._bucket, "Key": self._root + name, "ExtraArgs": arguments, "Config": config}
@@ -86,12 +85,12 @@ class S3Folder:
             client.upload_fileobj(io.BytesIO(source), **target)
 
     def download(self, name: str, target: Path) -> None:
-        arguments = self._arguments(*_READ_ARGUMENTS, *_BUCKET_ARGUMENTS)
+        arguments = self._arguments(*_READ_ARGUMENTS)
         self._client.download_file(self._bucket, self._root + name, str(target), ExtraArgs=arguments)
 
     def read(self, name: str, start: int, length: int | None) -> bytes:
         client = self._client
-        arguments = self._arguments(*_READ_ARGUMENTS, *_BUCKET_ARGUMENTS)
+        arguments = self._arguments(*_READ_ARGUMENTS)
         if length is not None:
             arguments["Range"] = f"bytes={start}-{start + length - 1}"
         try:
@@ -108,7 +107,7 @@ class S3Folder:
             for folder in page.get("CommonPrefixes", ()):
                 yield folder["Prefix"][len(self._root) : -1], None
             for file in page.get("Contents", ()):
-                if not file["Key"].endswith("/"):  # consoles and Hadoop mark folders so
+                if not file["Key"].endswith("/"):  # an empty object that marks a folder
                     yield file["Key"][len(self._root) :], file["Size"]
 
     def delete(self, name: str) -> None:
@@ -148,8 +147,8 @@ class S3Folder:
 
 
 @lru_cache(maxsize=8)
-def _connect(connection: _Connection, session: Any, variables: frozenset, pid: int) -> Any:
-    """One client per process, made again when its credentials or settings change."""
+def _connect(connection: _Connection, session: Any, variables: frozenset[tuple[str, str]], pid: int) -> Any:
+    """One client per process. ``variables`` and ``pid`` only key the cache, so that a change makes a new one."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config

@@ -20,7 +20,7 @@ from mlflow_spark_groups.storage.s3 import S3Folder
 
 _Result = TypeVar("_Result")
 
-_ATTEMPTS = 5  # at a transfer that was cut; every other retry is the libraries' own
+_ATTEMPTS = 5  # for a transfer that broke off; the storage libraries retry other failures themselves
 _SCHEME = re.compile(r"file(?=:)|[a-z][a-z0-9+.-]+(?=:/)", re.IGNORECASE)
 _ADVICE: dict[Fault, tuple[type[StorageError], str]] = {
     Fault.NO_FILE: (MissingFileError, "There is no such file: check the URI, and that it was not deleted."),
@@ -66,8 +66,7 @@ class Store:
     def put(self, name: str, data: bytes | Path) -> None:
         """Write bytes, or a local file's. On return they are stored and checked; on failure, none are."""
         source = data if isinstance(data, Path) else bytes(data)
-        self._check(name)
-        self._run("write", name, lambda: self._backend.upload(name, source))
+        self._run("write", self._check(name), lambda: self._backend.upload(name, source))
 
     def put_folder(self, folder: Path, prefix: str = "") -> None:
         """Write every file under a local folder, several at a time."""
@@ -77,8 +76,7 @@ class Store:
 
     def get(self, name: str) -> bytes:
         """Read a whole file."""
-        self._check(name)
-        return self._run("read", name, lambda: self._backend.read(name, 0, None))
+        return self._run("read", self._check(name), lambda: self._backend.read(name, 0, None))
 
     def read(self, name: str, start: int, length: int) -> bytes:
         """Read a range, which is short where the file ends sooner."""
@@ -89,8 +87,7 @@ class Store:
 
     def download(self, name: str, target: Path) -> None:
         """Copy a file of any size to a local path."""
-        self._check(name)
-        self._run("read", name, lambda: self._backend.download(name, target))
+        self._run("read", self._check(name), lambda: self._backend.download(name, target))
 
     def list(self, prefix: str = "") -> dict[str, int]:
         """The size of each file at any depth under a subfolder, by its name in the store."""
@@ -118,9 +115,8 @@ class Store:
 
     def _entries(self, prefix: str, recursive: bool) -> dict[str, int | None]:
         base = self._as_prefix(prefix)
-        return self._run(
-            "list", prefix, lambda: dict(sorted(dict(self._backend.entries(base, recursive)).items()))
-        )
+        sizes = self._run("list", prefix, lambda: dict(self._backend.entries(base, recursive)))
+        return dict(sorted(sizes.items()))
 
     def _as_prefix(self, prefix: str) -> str:
         return prefix and self._check(prefix.removesuffix("/")) + "/"

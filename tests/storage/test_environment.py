@@ -15,7 +15,7 @@ from mlflow_spark_groups.storage.environment import HOME_SETTING, applied, forwa
 
 
 @pytest.fixture(autouse=True)
-def own_environment(tmp_path, monkeypatch):
+def isolated_environment(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "YARN_HOME", str(tmp_path / "hadoop-yarn"))
     monkeypatch.setattr(environment, "_changes", {})
     monkeypatch.setattr(environment, "_account_home", lambda: str(tmp_path))

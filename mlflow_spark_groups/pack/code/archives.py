@@ -9,7 +9,7 @@ import os
 import sys
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -25,13 +25,14 @@ from mlflow_spark_groups.pack.manifest import digest
 LARGEST = 256 << 20
 PREFIX = "stored_code_"
 mounted: dict[str, bytes] = {}  # each zip, by the name of its package
+# The mounted `code_paths` of the call that is running. `named` sets it.
 given: ContextVar[ModuleType | None] = ContextVar("code_paths", default=None)
 
 
 def archive(paths: Iterable[str | os.PathLike[str]]) -> bytes:
     """A zip with each file or folder at its top. The same files give the same bytes."""
     files = {}
-    for path in (Path(given).resolve() for given in paths):
+    for path in (Path(entry).resolve() for entry in paths):
         if not path.exists():
             raise InputError(
                 f"code_paths has {str(path)!r}, which does not exist. Give a module's file or folder."
@@ -65,7 +66,7 @@ def packages_folder() -> Path:
 
 
 def mount(zipped: bytes) -> ModuleType:
-    """A package that holds a zip's modules. It is named after the zip's bytes, so versions never meet."""
+    """Import a zip's modules as one package. Its name is the zip's checksum, so two versions do not clash."""
     name = PREFIX + digest(zipped)
     if name not in mounted:
         folder = packages_folder()
@@ -79,7 +80,7 @@ def mount(zipped: bytes) -> ModuleType:
 
 
 def adopt(root: str, folder: str) -> None:
-    """Turn the module ``root`` into the parent of the modules in ``folder``."""
+    """Make the module ``root`` the parent of the modules in ``folder``, and redirect their imports to it."""
     files = (file.relative_to(folder) for file in Path(folder).rglob("*"))
     names = {file.parts[0].partition(".")[0] for file in files if file.name.endswith(tuple(all_suffixes()))}
     names -= {bootstrap.PACKAGE, "__main__"}
@@ -88,8 +89,8 @@ def adopt(root: str, folder: str) -> None:
         return importlib.import_module(f"{root}.{name}" if name.partition(".")[0] in names else name, package)
 
     def importer(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> Any:
+        name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
+    ) -> ModuleType:
         top = name.partition(".")[0]
         if level == 0 and top in names:
             module = builtins.__import__(f"{root}.{name}", fromlist=fromlist)
@@ -110,7 +111,9 @@ class _Loader(SourceFileLoader):
     """Finds and runs stored modules, whose import statements look in their own zip first."""
 
     @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.startswith(PREFIX) and path else None
         if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
             spec.loader = cls(name, spec.origin)
@@ -124,7 +127,7 @@ class _Loader(SourceFileLoader):
 
 @contextmanager
 def named(zipped: bytes | None) -> Iterator[None]:
-    """Meanwhile, pickles refer to this zip for the modules that it holds."""
+    """Inside this block, pickles refer to this zip for the modules that it holds, and do not copy their code."""
     token = given.set(mount(zipped) if zipped else None)
     try:
         yield

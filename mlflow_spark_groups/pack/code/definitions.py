@@ -9,12 +9,13 @@ import importlib
 import io
 import operator
 import os
+import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, NewType, TypeVar
+from typing import Any, NewType, TypeVar, cast
 
 import cloudpickle
 from cloudpickle.cloudpickle import (
@@ -29,7 +30,8 @@ from mlflow_spark_groups.pack.code import archives, restoring
 from mlflow_spark_groups.pack.code.libraries import is_library
 from mlflow_spark_groups.training import masking
 
-BYTECODE = "<bytecode>"  # among the modules seen: the pickle holds code, which only this Python can run
+BYTECODE = "<bytecode>"  # added to `seen` when a pickle holds bytecode, which ties it to this Python version
+BufferCallback = Callable[[pickle.PickleBuffer], object]
 _CACHED: Any = type(functools.cache(len))
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _AFTER_A_NAME = ("PRECALL", "CALL", "LOAD_CONST")
@@ -41,9 +43,11 @@ class Usage:
     """The names in a function's bytecode, and in that of the functions inside it."""
 
     globals: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)  # that may name an attribute of a module
-    passed: set[str] = field(default_factory=set)  # whose value is used whole, not only for an attribute
-    imports: list[tuple[str, Any, int]] = field(default_factory=list)  # name, fromlist, level
+    words: set[str] = field(default_factory=set)  # names and strings that may be a module's attributes
+    passed: set[str] = field(default_factory=set)  # variables used other than to read one attribute
+    imports: list[tuple[str, tuple[str, ...] | None, int]] = field(
+        default_factory=list
+    )  # name, fromlist, level
 
 
 @functools.lru_cache(4096)
@@ -59,20 +63,21 @@ def usage(body: CodeType) -> Usage:
                 found.globals.add(step.argval)
             elif "FAST" not in step.opname and "DEREF" not in step.opname:
                 found.words.update(_texts(step.argval))
-            # A constant after it is the name in `getattr(settings, "SCALE")`.
+            # `getattr(settings, "SCALE")` loads a constant next, and reads only that one attribute.
             if step.opname.startswith("LOAD") and steps[i + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
                 is_named = steps[i + 1].opname == "LOAD_CONST" and steps[i + 2].opname in _AFTER_A_NAME
                 found.passed.update(() if is_named else _texts(step.argval))
     return found
 
 
-def _texts(value: Any) -> list[str]:
+def _texts(value: object) -> list[str]:
     return [
         text for text in (value if isinstance(value, tuple | frozenset) else [value]) if isinstance(text, str)
     ]
 
 
 def contents(cell: CellType) -> list[Any]:
+    """A closure cell's value in a list, which is empty if the cell is."""
     with suppress(ValueError):
         return [cell.cell_contents]
     return []
@@ -106,16 +111,16 @@ _SPECIAL: tuple[Any, ...] = (
 
 
 class CodePickler(cloudpickle.Pickler):
-    """Names what a library or ``code_paths`` holds, and stores any other code."""
+    """Pickles code from a library or ``code_paths`` by name, and any other code by value."""
 
-    def __init__(self, seen: set[Any], buffer_callback: Any = None) -> None:
+    def __init__(self, seen: set[Any], buffer_callback: BufferCallback | None = None) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5, buffer_callback=buffer_callback)
         self.seen = seen
         self._namespaces: dict[int, Namespace] = {}
-        self._modules: list[ModuleType] = []  # the user's, that code holds as objects
+        self._modules: list[ModuleType] = []  # the user's modules that the pickled code refers to
         self._assigned: set[tuple[int, str]] = set()
-        self._usage = Usage(words={"__getattr__"})  # of all the code so far
+        self._usage = Usage(words={"__getattr__"})  # the names in all code pickled so far
 
     def dumps(self, obj: Any) -> bytes:
         self.dump(obj)
@@ -193,8 +198,8 @@ class CodePickler(cloudpickle.Pickler):
 
     def _reduce_class(self, kind: type) -> Any:
         make, (*described, _, extra), (members, slots), *rest = _dynamic_class_reduce(kind)
-        members.pop("__slotnames__", None)  # pickle's own note, which appears once an instance is pickled
-        # With cloudpickle's id, loading would overwrite the live class.
+        members.pop("__slotnames__", None)  # pickle caches this on first use, which would change the checksum
+        # Drop cloudpickle's tracking id. With it, loading would overwrite the class that the caller is using.
         arguments = (*described, None, extra)
         return make, arguments, (members | {"__qualname__": kind.__qualname__}, slots), *rest
 
@@ -218,7 +223,7 @@ class CodePickler(cloudpickle.Pickler):
     def _imports(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         """The user's modules that a function imports when it is called, by the globals that will hold them."""
         variables, statements = function.__globals__, usage(function.__code__).imports
-        importer = function.__builtins__.get("__import__", builtins.__import__)
+        importer = cast(Any, function).__builtins__.get("__import__")
         package = (
             archives.given.get() if importer is builtins.__import__ else variables.get(restoring.ARCHIVE)
         )
@@ -256,7 +261,7 @@ def _is_named(module: ModuleType) -> bool:
 
 
 def _submodules(module: ModuleType, words: set[str]) -> Iterator[ModuleType]:
-    """Those that ``scipy.stats.norm`` needs to have been imported."""
+    """The submodules that code reaches as attributes, such as ``stats`` in ``scipy.stats.norm``."""
     for word in sorted(words) if _is_named(module) or archives.stored_name(module.__name__) else ():
         part = sys.modules.get(name := f"{module.__name__}.{word}")
         if getattr(part, "__name__", None) == name and isinstance(part, ModuleType):
@@ -264,8 +269,11 @@ def _submodules(module: ModuleType, words: set[str]) -> Iterator[ModuleType]:
             yield from _submodules(part, words)
 
 
-def _may_be_looked_up(name: str, value: Any) -> bool:
-    """Code that computes an attribute's name gets all but what looks secret or came from the environment."""
+def _may_be_looked_up(name: str, value: object) -> bool:
+    """Whether to store a module's attribute for code that computes names, as with ``getattr``.
+
+    All are stored, except those that look like secrets or that came from the environment.
+    """
     read = usage(value.__code__).globals if isinstance(value, FunctionType) else ()
     if name.startswith(("__", "<")) or any(map(masking.is_secret, (name, *read))):
         return False

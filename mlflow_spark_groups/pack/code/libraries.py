@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlparse
 
 from mlflow_spark_groups.bootstrap import PACKAGE
 
-_ALWAYS_PRESENT = {PACKAGE, "pyspark", "py4j"}  # Spark puts its own on the path, without metadata
+_ALWAYS_PRESENT = {PACKAGE, "pyspark", "py4j"}  # Spark adds its two to the path without metadata
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -38,7 +38,7 @@ def is_library(module_name: str) -> bool:
         return top in _ALWAYS_PRESENT
     if location := _location(top):
         return _is_library_at(top, location)
-    # Without a file it is built in, made by an extension, or made by running Python text.
+    # A module without a file is built in, made by an extension, or made by `exec`, which adds __builtins__.
     module = sys.modules.get(top)
     return top in sys.stdlib_module_names or (module is not None and not hasattr(module, "__builtins__"))
 
@@ -84,7 +84,7 @@ def _distribution(top: str, location: str) -> _Distribution | None:
         if record := distribution.read_text("RECORD"):
             if any(f"\n{top}{end}" in f"\n{record}" for end in "/."):
                 return _describe(distribution)
-        # Debian and conda may keep no list of files. A project's own folder has such metadata too.
+        # Debian and conda may omit RECORD. So does a source checkout, so trust only site-packages.
         elif folder.name.endswith("-packages"):
             listed = distribution.read_text("top_level.txt") or (distribution.name or "").replace("-", "_")
             if top in listed.split():

@@ -5,11 +5,10 @@ from __future__ import annotations
 import importlib
 import io
 import os
-import pickle
 import pkgutil
 import sys
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -52,7 +51,7 @@ Needs = set[str | Definition]
 
 
 class Pickler(CodePickler):
-    """Pickles a model's data, and only lists its code, which other groups' models share."""
+    """Pickles a model's data. Its code is collected in ``shared``, to be stored once for all groups."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -65,8 +64,8 @@ class Pickler(CodePickler):
         return restoring.definition, (_UNKNOWN_KEY, len(self.shared) - 1)
 
 
-def _holds_data(obj: Any, visited: set[int]) -> bool:
-    """Whether this is, or was made inside a function around, a value that may belong to one group."""
+def _holds_data(obj: object, visited: set[int]) -> bool:
+    """Whether this is data, or local code that captured data. Either may differ between groups."""
     if (
         isinstance(obj, ModuleType | CodeType | definitions.Namespace | definitions.Globals)
         or id(obj) in visited
@@ -85,7 +84,7 @@ def _holds_data(obj: Any, visited: set[int]) -> bool:
         ]
         modules = {id(v.__globals__): v.__globals__ for v in values if isinstance(v, FunctionType)}
         if any(obj is value for variables in modules.values() for value in list(variables.values())):
-            return False  # shared code may name it, and there must be only one
+            return False  # it is also a global, so shared code must get the same class
         values += obj.__bases__
     else:
         values = [value for cell in obj.__closure__ or () for value in definitions.contents(cell)]
@@ -94,9 +93,9 @@ def _holds_data(obj: Any, visited: set[int]) -> bool:
 
 
 def dumps(
-    obj: Any,
+    obj: object,
     seen: set[Any],
-    buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
+    buffer_callback: definitions.BufferCallback | None = None,
     kind: type[Pickler] = Pickler,
 ) -> bytes:
     """Adds what the pickle needs to ``seen``: the names of modules, and a :class:`Definition`."""
@@ -104,13 +103,15 @@ def dumps(
     data = pickler.dumps(obj)
     if not pickler.shared:
         return data
-    # Taken anew for each model, since a fit may change a global that the code reads.
+    # The code is pickled again for each model, since a fit may change a global that the code reads.
     shared = CodePickler(seen).dumps(pickler.shared)
     seen.add(Definition(key := digest(shared), shared))
     return data.replace(_UNKNOWN_KEY.encode(), key.encode(), 1)
 
 
 class _PlainPickler(CodePickler):
+    """Copies in the functions that rebuild code, so that loading does not import this package."""
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, FunctionType) and obj.__module__ == restoring.__name__:
             return self._dynamic_function_reduce(obj)
@@ -127,7 +128,7 @@ class _PlainPickler(CodePickler):
         )
 
 
-def plain_dumps(obj: Any) -> bytes:
+def plain_dumps(obj: object) -> bytes:
     """Bytes that ``joblib.load`` opens without this package. Modules from ``code_paths`` are only named."""
     return _PlainPickler(set()).dumps(obj)
 
@@ -138,11 +139,11 @@ def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
     return restoring.Unpickler(io.BytesIO(data), buffers=buffers).load()
 
 
-def definitions_in(seen: Iterable[Any]) -> dict[str, bytes]:
+def definitions_in(seen: Iterable[str | Definition]) -> dict[str, bytes]:
     return {need.key: need.data for need in seen if isinstance(need, Definition)}
 
 
-def archives_in(seen: Iterable[Any]) -> dict[str, bytes]:
+def archives_in(seen: Iterable[str | Definition]) -> dict[str, bytes]:
     """The zips of ``code_paths`` that these pickles refer to, by their names in a pack."""
     return {archives.file_name(name): zipped for name, zipped in archives.mounted.items() if name in seen}
 

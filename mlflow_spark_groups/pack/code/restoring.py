@@ -9,7 +9,7 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -18,7 +18,7 @@ from typing import Any
 from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.pack.manifest import USER_CODE
 
-ARCHIVE = "__archive__"  # among a function's globals: the mounted zip in which its imports look first
+ARCHIVE = "__archive__"  # the global that holds the mounted zip in which a function's imports look first
 Classes = dict[str, type]  # by module and name
 _loading: ContextVar[tuple[Scope, Classes]] = ContextVar("loading")
 
@@ -84,13 +84,13 @@ def stored(module: str, name: str) -> Any:
 
 
 def namespace(name: str) -> ModuleType:
-    """An empty module that is in no one else's ``sys.modules``."""
+    """An empty module for stored functions' globals. It stays out of ``sys.modules``, so it shadows nothing."""
     module = ModuleType(name)
     vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
     return module
 
 
-def import_key(name: str, fromlist: Any, level: int) -> str:
+def import_key(name: str, fromlist: Sequence[str] | None, level: int) -> str:
     """The global under which the module for an import statement is stored."""
     return f"<{'from' if fromlist else 'import'} {'.' * level}{name}>"
 
@@ -112,7 +112,7 @@ def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def set_attributes(target: Any, state: tuple[dict[str, Any], Any]) -> None:
-    """The second half of ``state`` has done its work by being loaded."""
+    """The second item of ``state`` is unused here: unpickling it has already set the function's globals."""
     for name, value in state[0].items():
         setattr(target, name, value)
 
@@ -123,7 +123,7 @@ def set_globals(_: Any, assignments: list[tuple[ModuleType, str, Any]]) -> None:
 
 
 class Unpickler(pickle.Unpickler):
-    """Keeps cloudpickle's functions, and the plain names in pickles of format 1, to the present scope."""
+    """Loads code into the current scope: what cloudpickle rebuilds, and the modules that format 1 names."""
 
     def find_class(self, module: str, name: str) -> Any:
         scope = current_scope()
@@ -139,14 +139,14 @@ class Unpickler(pickle.Unpickler):
             if package and name == "subimport":
                 return functools.partial(package.__importer__, fromlist=("__name__",))
             if package and name in ("_make_function", "_function_setstate"):
-                # Both give a function the builtins of their own module, and so its way to import.
+                # Both copy cloudpickle's builtins into the function. Ours make its imports find the zip.
                 redirected = vars(builtins) | {"__import__": package.__importer__}
                 return FunctionType(found.__code__, found.__globals__ | {"__builtins__": redirected})
         return found
 
 
 def _make_class(make: Callable[..., type], *arguments: Any) -> type:
-    *described, _, extra = arguments  # given its id, cloudpickle would overwrite the live class
+    *described, _, extra = arguments  # with the tracking id, cloudpickle would overwrite the caller's class
     (scope, classes), made = _loading.get(), make(*described, None, extra)
     if (name := f"{made.__module__}.{made.__name__}") in classes:
         return made
