@@ -18,13 +18,14 @@ from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.names import as_names
-from mlflow_spark_groups.compiled.program import NotCompilable
+from mlflow_spark_groups.compiled.program import NotCompilable, Trees
 from mlflow_spark_groups.engines.spark import dataframes
 from mlflow_spark_groups.errors import GroupsError, InputError, TrainingError, warn
 from mlflow_spark_groups.evaluation import metrics
-from mlflow_spark_groups.frameworks.mleap import archive, checking, reader
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
-from mlflow_spark_groups.frameworks.mleap.checking import Checked
+from mlflow_spark_groups.frameworks.entries import compile_model
+from mlflow_spark_groups.mleap import archive, comparison, reader, writer
+from mlflow_spark_groups.mleap.bundle import Bundle
+from mlflow_spark_groups.mleap.comparison import Checked
 from mlflow_spark_groups.storage.redaction import redact
 from mlflow_spark_groups.storage.store import Store
 
@@ -86,12 +87,12 @@ def export_mleap(
         )
     store, name = _split(uri)
     if frameworks.of(model).kind == "sparkml":
-        from mlflow_spark_groups.frameworks.sparkml.exporting import check_spark_model
+        from mlflow_spark_groups.frameworks.sparkml.export import check_spark_model
 
         checked = check_spark_model(model, data, target)
     else:
         wanted = features or frameworks.of(model).features(model) or []
-        checked = checking.check_python_model(model, _collect(data, [*wanted, target]), features, target)
+        checked = _check_python_model(model, _collect(data, [*wanted, target]), features, target)
     scores = _judge({"The model": checked}, gate)
     store.put(name, checked.data)
     return scores
@@ -137,8 +138,40 @@ def _split(uri: str | os.PathLike[str]) -> tuple[Store, str]:
     return Store(f"{folder}/"), unquote(name) if text.startswith(("file:", "spark-file:")) else name
 
 
+def _check_python_model(
+    model: Any, rows: pd.DataFrame, features: Sequence[str] | None, target: str | None
+) -> Checked:
+    """Write a loaded bundle, or any model that compiles, and compare it with the model's own methods."""
+    framework = frameworks.of(model)
+    if not (features := features or framework.features(model)):
+        raise InputError(f"{type(model).__name__} does not know its columns' names. Pass features=[...].")
+    comparison.require_columns(list(rows.columns), [*features, target])
+    comparison.require_rows(rows)
+    inputs = rows[list(features)]
+    try:
+        bundle = model
+        if not isinstance(model, Bundle):
+            bundle = Bundle(compile_model(model, features), dict.fromkeys(features, 0))
+        data = writer.write(bundle)
+        written = reader.read_zip(data)
+    except NotCompilable as error:
+        raise InputError(
+            f"MLeap cannot express this {type(model).__name__} exactly: {error}. "
+            "Change that step, or use log_model, which takes any model."
+        ) from error
+    expected = comparison.Answers(
+        np.asarray(framework.predict(model, inputs, "predict", {})).reshape(len(rows)),
+        framework.predict(model, inputs, "predict_proba", {}) if written.has_probabilities else None,
+    )
+    head = bundle.program.head
+    is_single = np.dtype(np.float32) in (*inputs.dtypes, *(a.dtype for a in expected if a is not None))
+    is_single |= not isinstance(head.terms, Trees) and head.terms.dtype == np.float32
+    comparison.compare(comparison.answers(written, inputs), expected, bool(head.classes), is_single)
+    return Checked(data, bool(head.classes), expected.predicted, comparison.column(rows, target))
+
+
 def _collect(data: Any, wanted: Sequence[str | None]) -> pd.DataFrame:
-    checking.require_columns(list(data.columns), wanted)
+    comparison.require_columns(list(data.columns), wanted)
     if not dataframes.is_spark(data):
         return data
     return data.select(
@@ -204,9 +237,7 @@ def _export_groups(
         bundles = {}
         for key, name in zip(given, files, strict=True):
             try:
-                checked = checking.check_python_model(
-                    model[key], rows.iloc[places[key]], model.features, target
-                )
+                checked = _check_python_model(model[key], rows.iloc[places[key]], model.features, target)
             except GroupsError as error:
                 raise type(error)(f"Group {key!r}: {error}") from error
             Path(folder, name).write_bytes(checked.data)

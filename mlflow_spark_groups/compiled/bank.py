@@ -62,9 +62,9 @@ class Bank:
         self.arrays: tuple[np.ndarray, ...] = ()
         if not self.compiled.any():
             return
-        from mlflow_spark_groups.compiled import kernels, loading  # these import Numba
+        from mlflow_spark_groups.compiled import load_kernel, score_kernel  # these import Numba
 
-        self._kernel = kernels.score
+        self._kernel = score_kernel.score
 
         sets = one_chunk(table["classes"]).dictionary_encode()
         label_set = sets.indices.to_numpy().astype(np.int64)
@@ -83,11 +83,11 @@ class Bank:
             sound &= (link >= Link.SHARES) == bool(classes)
 
             nodes_at = self._count_nodes(code, code_at)
-            nodes = np.empty(nodes_at[-1], loading.NODE)
+            nodes = np.empty(nodes_at[-1], load_kernel.NODE)
             scratch = np.empty((2, np.diff(nodes_at).max()), np.int64)
             if not (
                 sound.all()
-                and loading.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)
+                and load_kernel.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)
             ):
                 raise ValueError("positions out of range")
         except (LookupError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""What the project needs of a model library, and how it treats a library that it knows nothing about."""
+"""The base class of the adapters, which also serves every library that has no adapter."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ import pandas as pd
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, NotCompilable
-from mlflow_spark_groups.frameworks import remainder
 from mlflow_spark_groups.frameworks.wrappers import first_reader
 from mlflow_spark_groups.pack.code import pickling
 
@@ -27,7 +26,8 @@ class Table(NamedTuple):
 class Framework:
     """Stores a model as a pickle, and scores it with its own methods."""
 
-    kind = "pickle"  # in a shard; the name of the module whose FRAMEWORK can load the entry
+    kind = "pickle"  # the adapter's file name, which a shard records with each entry
+    package = ""  # that defines the library's model classes, if its name is not `kind`
     pickled = True  # whether loading an entry runs code
     default_method = "predict"
     self_scoring = False  # whether the compiled program is all there is to score with
@@ -41,15 +41,19 @@ class Framework:
         raise NotCompilable(f"{type(model).__name__} has no compiled form")
 
     def last_step(self, model: Any) -> Any:
-        """The estimator inside a compiled model that gave its head. That one's framework stores the whole."""
+        """The estimator inside a compiled model that gave its head."""
         return model
+
+    def storage(self, model: Any) -> Framework:
+        """The adapter whose ``dump`` and ``load`` store a compiled model."""
+        return frameworks.of(self.last_step(model))
 
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
         """What must be stored beside the compiled program. Adds the packages it needs to ``seen``."""
-        return pickling.dumps(model, seen) if flat is None else remainder.dump(model, flat, seen)
+        return pickling.dumps(model, seen)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
-        return pickling.loads(data) if flat is None else remainder.load(data, flat)
+        return pickling.loads(data)
 
     def features(self, model: Any) -> list[str] | None:
         """The names of the model's input columns, if it knows them."""
@@ -117,9 +121,9 @@ class Framework:
             # It was fitted on an array. Left to pandas, booleans beside numbers would become objects.
             plain = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in rows.dtypes)
             return getattr(model, method)(np.asarray(rows, np.result_type(*rows.dtypes) if plain else None))
-        return getattr(model, method)(self.own_columns(model, rows))
+        return getattr(model, method)(self.fitted_columns(model, rows))
 
-    def own_columns(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame:
+    def fitted_columns(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame:
         """The columns that the model was fitted on, in its order, if it names them and all are there."""
         names, given = self.features(model), self.spellings(model, list(map(str, rows.columns)))
         if names is None or names == given or not set(names) <= set(given):

@@ -73,7 +73,7 @@ def encode(
     if not veto or framework.self_scoring:
         try:
             flat, reason = flatten(compile_model(model, features)), None
-            framework = frameworks.of(framework.last_step(model))
+            framework = framework.storage(model)
         except NotCompilable as error:
             reason = str(error)
         except Exception as error:  # most likely a release of the library that the compiler has not met

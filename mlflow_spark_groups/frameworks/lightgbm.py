@@ -11,10 +11,10 @@ import numpy as np
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.booster_base import Boosting, read_categories
 from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names
-from mlflow_spark_groups.frameworks.sklearn.boosters import Boosting, read_categories
-from mlflow_spark_groups.frameworks.sklearn.boosting import set_bits
-from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of
+from mlflow_spark_groups.frameworks.sklearn.gradient_boosting import set_bits
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of
 from mlflow_spark_groups.internals.boosters import with_aliases
 
 CLASSES = ("LGBMRegressor", "LGBMClassifier", "LGBMRanker", "Booster")
@@ -150,7 +150,7 @@ class LightGBM(Boosting):
         booster = _booster(model)
         return _categories(booster, booster.model_to_string(1)) if booster.pandas_categorical else {}
 
-    def echoes(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
+    def guessed_fields(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
         features, thresholds, values = (
             a.ravel().tolist() for a in (trees.feature, trees.threshold, trees.values)
         )

@@ -13,9 +13,9 @@ import pandas as pd
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.booster_base import Boosting, read_categories
 from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names
-from mlflow_spark_groups.frameworks.sklearn.boosters import Boosting, read_categories
-from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
 
 CLASSES = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier", "XGBRanker", "Booster")
@@ -197,14 +197,14 @@ class XGBoost(Boosting):
         booster = _booster(model)
         return _categories(_learner(booster)) if "c" in (booster.feature_types or ()) else {}
 
-    def own_method(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
+    def invoke(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
         from xgboost import DMatrix
 
         return getattr(model, method)(
             DMatrix(rows, enable_categorical=True) if _booster(model) is model else rows
         )
 
-    def echoes(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
+    def guessed_fields(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
         is_leaf = trees.feature < 0
         own = positions(trees.sizes)
         values = trees.values[:, 0].astype(np.float32)

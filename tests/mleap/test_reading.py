@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.frameworks.mleap import archive
+from mlflow_spark_groups.mleap import archive
 from tests.mleap.cases import assert_same, assert_scores_like_spark
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "data" / "mleap"

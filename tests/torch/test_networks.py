@@ -160,9 +160,7 @@ sg.save_model(Tied(6), "pack", features=["features"])
     assert "torch==" in (tmp_path / "pack" / "requirements.txt").read_text()
 
 
-@given(
-    st.sampled_from([backends._transposed, backends._onednn, backends._sparse]), *[st.integers(1, 300)] * 3
-)
+@given(st.sampled_from([backends._transposed, backends._onednn]), *[st.integers(1, 300)] * 3)
 def test_each_back_end_is_a_linear_layer(backend, rows, inputs, outputs):
     x = torch.randn(rows, inputs).relu()
     weight = torch.randn(outputs, inputs)
@@ -177,7 +175,7 @@ def test_a_wide_network_scores_the_same_on_the_back_end_that_it_chose(tmp_path):
         one(module, tmp_path / "pack").predict(pd.DataFrame({"features": list(values)})),
         local(module, values),
     )
-    assert any(shape == (512, 512) for shape, _ in backends._winners)
+    assert (512, 512) in backends._winners
 
 
 class Viewer(nn.Module):

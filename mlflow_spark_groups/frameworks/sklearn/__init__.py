@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 import pandas as pd
@@ -14,12 +13,13 @@ from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import Builder, Head
 from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.frameworks.known import require_known
-from mlflow_spark_groups.frameworks.sklearn import boosting, linear, nulls, trees
-from mlflow_spark_groups.frameworks.sklearn.tables import check_fit
+from mlflow_spark_groups.frameworks.sklearn import gradient_boosting, linear, nulls, serialization, trees
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformers
 from mlflow_spark_groups.frameworks.wrappers import first_reader
+from mlflow_spark_groups.pack.old import histograms
 
-HEADS = {**linear.HEADS, **trees.HEADS, **boosting.HEADS}
+HEADS = {**linear.HEADS, **trees.HEADS, **gradient_boosting.HEADS}
 SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
 
 
@@ -62,23 +62,23 @@ class ScikitLearn(Framework):
             return frameworks.of(last).call(last, rows, method)  # which restores its pandas categories
         return super().call(model, rows, method)
 
+    def _has_histograms(self, model: Any) -> bool:
+        return type(self.last_step(model)).__name__ in gradient_boosting.HISTOGRAMS
+
+    def storage(self, model: Any) -> Framework:
+        # Histogram boosting shares no large array with its program, so a plain pickle is as small.
+        return frameworks.named("pickle") if self._has_histograms(model) else super().storage(model)
+
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return super().dump(self._toggle_echoes(model, flat), flat, seen)
+        return super().dump(model, flat, seen) if flat is None else serialization.dump(model, flat, seen)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
-        return self._toggle_echoes(super().load(data, flat, classes), flat)
-
-    def _toggle_echoes(self, model: Any, flat: Flat | None) -> Any:
-        if flat is None or type(self.last_step(model)).__name__ not in boosting.HISTOGRAMS:
-            return model
-        if (inner := _inner(model)) is None:
-            return boosting.toggle_echoes(model, trees_of(flat))
-        outer, inner = copy(model), self._toggle_echoes(inner, flat)
-        if type(model) is Pipeline:
-            outer.steps = [*model.steps[:-1], (model.steps[-1][0], inner)]
-        else:
-            outer.best_estimator_ = inner
-        return outer
+        if flat is None:
+            return super().load(data, flat, classes)
+        model = serialization.load(data, flat)
+        if self._has_histograms(model):  # only format 1 wrote these under this kind
+            histograms.restore_nodes(self.last_step(model), trees_of(flat))
+        return model
 
 
 FRAMEWORK = ScikitLearn()

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, NotCompilable, Op, Require
 from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.tables import FilledText, Form, output
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import FilledText, Form, output
 
 _NO_COLUMN = -1  # the code that one-hot encodes as zeros
 

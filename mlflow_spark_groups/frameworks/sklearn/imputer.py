@@ -11,7 +11,14 @@ import pandas as pd
 
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Require, Rounding
 from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.tables import FilledText, Form, form_of, numbers, operands, output
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import (
+    FilledText,
+    Form,
+    form_of,
+    numbers,
+    operands,
+    output,
+)
 
 
 def _fill_numbers(imputer: Any, builder: Builder, table: Table, kept: np.ndarray, marked: Any) -> Table:

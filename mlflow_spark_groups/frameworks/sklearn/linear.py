@@ -9,7 +9,7 @@ import numpy as np
 
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Require
 from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.tables import numbers
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 
 _REGRESSORS = """
     LinearRegression Ridge RidgeCV Lasso LassoCV ElasticNet ElasticNetCV Lars LarsCV LassoLars LassoLarsCV

@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from mlflow_spark_groups.compiled.program import Builder, Columns, Op, Require, Rounding
 from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of, operands, output
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of, operands, output
 
 
 @cache

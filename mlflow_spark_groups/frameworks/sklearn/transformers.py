@@ -9,7 +9,7 @@ from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Rou
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.frameworks.known import require_known
 from mlflow_spark_groups.frameworks.sklearn import encoders, imputer, scalers
-from mlflow_spark_groups.frameworks.sklearn.tables import Form, check_fit, form_of, operands, output
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, check_fit, form_of, operands, output
 
 
 def compile_transformers(steps: Iterable[tuple[str, Any]], builder: Builder, table: Table) -> Table:

@@ -21,7 +21,7 @@ from mlflow_spark_groups.compiled.program import (
 )
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.frameworks.known import require_known, require_names
-from mlflow_spark_groups.frameworks.sklearn.tables import Form, form_of, numbers
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of, numbers
 
 _STATE = {"max_depth", "node_count", "nodes", "values"}
 _NODE_FIELDS = {

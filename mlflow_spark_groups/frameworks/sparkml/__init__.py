@@ -9,15 +9,17 @@ import pandas as pd
 
 from mlflow_spark_groups.compiled.program import NotCompilable
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks.mleap import MLeap, stages
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
+from mlflow_spark_groups.frameworks.mleap import MLeap
 from mlflow_spark_groups.frameworks.sparkml.pipelines import Schema, stages_of
+from mlflow_spark_groups.mleap import stages
+from mlflow_spark_groups.mleap.bundle import Bundle
 
 _Result = TypeVar("_Result")
 
 
 class SparkML(MLeap):
     kind = "sparkml"
+    package = "pyspark"
 
     def bundle(self, model: Any) -> Bundle:
         return model if isinstance(model, Bundle) else _convert(model, stages.link)

@@ -14,9 +14,9 @@ from pyspark.sql import functions as F
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks.mleap import stages
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
 from mlflow_spark_groups.frameworks.sparkml import pipelines
+from mlflow_spark_groups.mleap import stages
+from mlflow_spark_groups.mleap.bundle import Bundle
 
 # The columns of the frames that a recipe takes, beside `feature(i)`.
 TRUTH, WEIGHT = "__truth", "__weight"

@@ -14,9 +14,9 @@ import pandas as pd
 from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, NotCompilable, Op, Require
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks.mleap import forests, stages
-from mlflow_spark_groups.frameworks.mleap.stages import Stage
 from mlflow_spark_groups.internals import jvm
+from mlflow_spark_groups.mleap import forests, stages
+from mlflow_spark_groups.mleap.stages import Stage
 
 INTEGERS = ("tinyint", "smallint", "int", "bigint")
 UNKNOWN = "unknown"  # as a column's type

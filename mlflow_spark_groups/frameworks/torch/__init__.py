@@ -14,7 +14,7 @@ from mlflow_spark_groups.internals.pandas import columns_of
 
 import_extra("torch", "torch")
 
-from mlflow_spark_groups.frameworks.torch import storing, tensors  # noqa: E402
+from mlflow_spark_groups.frameworks.torch import serialization, tensors  # noqa: E402
 from mlflow_spark_groups.frameworks.torch.network import Network  # noqa: E402
 
 
@@ -24,10 +24,10 @@ class Torch(Framework):
     takes_columns = True
 
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return storing.dump(model, seen)
+        return serialization.dump(model, seen)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
-        return storing.load(data)
+        return serialization.load(data)
 
     def classes(self, model: Any) -> Sequence[Any]:
         return ()

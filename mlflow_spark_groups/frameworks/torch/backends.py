@@ -32,19 +32,6 @@ def _onednn(weight: Tensor, bias: Tensor) -> Layer:
     return lambda x: nn.functional.linear(x.to_mkldnn(), weight, bias).to_dense()
 
 
-def _sparse(weight: Tensor, bias: Tensor) -> Layer:
-    from mlflow_spark_groups.compiled import sparse
-
-    tiles = sparse.tile_weights(weight.numpy())
-
-    def run(x: Tensor) -> Tensor:
-        out = torch.empty(len(x), len(bias), dtype=torch.float32)
-        sparse.linear(x.contiguous().numpy(), tiles, bias.numpy(), out.numpy())
-        return out
-
-    return run
-
-
 def _in_order(layers: nn.Sequential) -> Layer:
     return partial(nn.Sequential.forward, layers)
 
@@ -103,11 +90,8 @@ class _Linear:
         x = input.reshape(-1, width)
         if self._fastest is None:
             trial, offsets = x[:TRIAL_ROWS], weight.new_zeros(len(weight)) if bias is None else bias
-            is_sparse = bool((trial == 0).float().mean() > 0.3 and weight.isfinite().all())
-            backends = (_eager, _transposed, _onednn, *[_sparse] * is_sparse)
-            self._fastest = _choose(
-                (weight.shape, is_sparse), backends, (weight.detach(), offsets.detach()), trial
-            )
+            backends, parts = (_eager, _transposed, _onednn), (weight.detach(), offsets.detach())
+            self._fastest = _choose(weight.shape, backends, parts, trial)
         return self._fastest(x).reshape(*input.shape[:-1], len(weight))
 
 

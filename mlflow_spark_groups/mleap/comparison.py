@@ -1,22 +1,17 @@
-"""A bundle's bytes, with the evidence that they predict what their source does."""
+"""Comparing a written bundle's predictions with those of the model that it came from."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.columns.names import locate
-from mlflow_spark_groups.compiled.program import NotCompilable, Trees
 from mlflow_spark_groups.compiled.tolerance import close
 from mlflow_spark_groups.errors import InputError, ScoringError
-from mlflow_spark_groups.frameworks.entries import compile_model
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
-from mlflow_spark_groups.frameworks.mleap.reader import read_zip
-from mlflow_spark_groups.frameworks.mleap.writer import write
+from mlflow_spark_groups.mleap.bundle import Bundle
 
 TIE = 1e-12
 
@@ -48,38 +43,6 @@ def require_rows(rows: pd.DataFrame) -> None:
 
 def answers(bundle: Bundle, rows: pd.DataFrame) -> Answers:
     return Answers(bundle.predict(rows), bundle.predict_proba(rows) if bundle.has_probabilities else None)
-
-
-def check_python_model(
-    model: Any, rows: pd.DataFrame, features: Sequence[str] | None, target: str | None
-) -> Checked:
-    """Write a loaded bundle, or any model that compiles, and compare it with the model's own methods."""
-    framework = frameworks.of(model)
-    if not (features := features or framework.features(model)):
-        raise InputError(f"{type(model).__name__} does not know its columns' names. Pass features=[...].")
-    require_columns(list(rows.columns), [*features, target])
-    require_rows(rows)
-    inputs = rows[list(features)]
-    try:
-        bundle = model
-        if not isinstance(model, Bundle):
-            bundle = Bundle(compile_model(model, features), dict.fromkeys(features, 0))
-        data = write(bundle)
-        written = read_zip(data)
-    except NotCompilable as error:
-        raise InputError(
-            f"MLeap cannot express this {type(model).__name__} exactly: {error}. "
-            "Change that step, or use log_model, which takes any model."
-        ) from error
-    expected = Answers(
-        np.asarray(framework.predict(model, inputs, "predict", {})).reshape(len(rows)),
-        framework.predict(model, inputs, "predict_proba", {}) if written.has_probabilities else None,
-    )
-    head = bundle.program.head
-    is_single = np.dtype(np.float32) in (*inputs.dtypes, *(a.dtype for a in expected if a is not None))
-    is_single |= not isinstance(head.terms, Trees) and head.terms.dtype == np.float32
-    compare(answers(written, inputs), expected, bool(head.classes), is_single)
-    return Checked(data, bool(head.classes), expected.predicted, column(rows, target))
 
 
 def compare(found: Answers, expected: Answers, classify: bool, is_single: bool = False) -> None:

@@ -13,7 +13,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.utils import all_estimators, get_tags
 
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.frameworks.sklearn import HEADS, SEARCHES, boosting, linear, trees
+from mlflow_spark_groups.frameworks.sklearn import HEADS, SEARCHES, gradient_boosting, linear, trees
 from tests.compiled import oracle
 from tests.compiled.oracle import Compiled, numbers, target
 
@@ -97,7 +97,9 @@ def test_options(name, options, kind):
     Compiled(make(name, **options).fit(train, target(train, kind)), train).check(numbers(6))
 
 
-@pytest.mark.parametrize("name", [name for name in {**trees.HEADS, **boosting.HEADS} if name[0] != "G"])
+@pytest.mark.parametrize(
+    "name", [name for name in {**trees.HEADS, **gradient_boosting.HEADS} if name[0] != "G"]
+)
 def test_missing_values_in_training(name):
     train, rows = numbers(7, holes=0.2), numbers(8, holes=0.3)
     compiled = Compiled(make(name).fit(train, target(train, targets(name)[0])), train)

@@ -10,7 +10,7 @@ from typing import TypedDict
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Op, Program, Require, Step
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle, makers
+from mlflow_spark_groups.mleap.bundle import Bundle, makers
 
 
 class Refusals(TypedDict):

@@ -6,13 +6,13 @@ import numpy as np
 from numba import uint64
 
 from mlflow_spark_groups.compiled import layout as at
-from mlflow_spark_groups.compiled.descent import add_trees
 from mlflow_spark_groups.compiled.inputs import DOUBLE, DOUBTFUL, REFUSED
 from mlflow_spark_groups.compiled.jit import helper, kernel, window
 from mlflow_spark_groups.compiled.program import Link
-from mlflow_spark_groups.compiled.steps import run_steps
+from mlflow_spark_groups.compiled.step_kernel import run_steps
 from mlflow_spark_groups.compiled.tiles import Array, span_of
 from mlflow_spark_groups.compiled.tolerance import DOUBLE_TOLERANCE
+from mlflow_spark_groups.compiled.tree_kernel import add_trees
 
 TILE, TABLE = 2048, 1 << 16  # at most this many rows and cells, so that a tile stays in the processor's cache
 

@@ -13,7 +13,7 @@ from mlflow_spark_groups.compiled.program import REFUSE, Builder, NotCompilable,
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.frameworks.sklearn.encoders import look_up
-from mlflow_spark_groups.frameworks.sklearn.tables import numbers
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 from mlflow_spark_groups.pack.code import pickling
 
 _LARGEST_CODE = 4096
@@ -22,7 +22,7 @@ _LARGEST_CODE = 4096
 class Boosting(Framework):
     """A library with a ``Booster``, scikit-learn estimators around it, and pandas categories as codes."""
 
-    def echoes(self, trees: Trees) -> Iterable[tuple[bytes, bytes]]:
+    def guessed_fields(self, trees: Trees) -> Iterable[tuple[bytes, bytes]]:
         """Labels in the library's saved model, in their order, each with a guess at the bytes after it.
 
         Stored packs depend on the guesses, so they can change only with the version of the format.
@@ -30,12 +30,12 @@ class Boosting(Framework):
         raise NotImplementedError
 
     def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return self._toggle_echoes(pickling.dumps(model, seen), flat)
+        return self._xor_with_guesses(pickling.dumps(model, seen), flat)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
-        return pickling.loads(self._toggle_echoes(data, flat))
+        return pickling.loads(self._xor_with_guesses(data, flat))
 
-    def _toggle_echoes(self, stream: bytes, flat: Flat | None) -> bytes:
+    def _xor_with_guesses(self, stream: bytes, flat: Flat | None) -> bytes:
         """XOR a pickle with what the program says of it: once gives zeros, and twice gives it back.
 
         A wrong guess costs only room.
@@ -43,7 +43,7 @@ class Boosting(Framework):
         if flat is None:
             return stream
         mask, at = bytearray(len(stream)), 0
-        for label, guess in self.echoes(trees_of(flat)):
+        for label, guess in self.guessed_fields(trees_of(flat)):
             found = stream.find(label, at)
             at = found + len(label) + len(guess)
             if found < 0 or at > len(stream):
@@ -51,7 +51,7 @@ class Boosting(Framework):
             mask[at - len(guess) : at] = guess
         return (np.frombuffer(stream, np.uint8) ^ np.frombuffer(mask, np.uint8)).tobytes()
 
-    def own_method(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
+    def invoke(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
         return getattr(model, method)(rows)
 
     def columns(self, model: Any, table: Table, fitted: int) -> list[int]:
@@ -67,13 +67,13 @@ class Boosting(Framework):
         """Whether a column is a pandas category is lost in Spark and JSON, so the model decides."""
         if not hasattr(model, method):
             raise InputError(f"{type(model).__name__} has no {method}. Use method='predict'.")
-        rows = self.own_columns(model, rows)
+        rows = self.fitted_columns(model, rows)
         if not type(model).__module__.startswith(f"{self.kind}."):  # a subclass may prepare the rows itself
-            return self.own_method(model, rows, method)
+            return self.invoke(model, rows, method)
         try:
             known = self.categories(model)
         except NotCompilable:  # the model does not say, so the caller's dtypes stand
-            return self.own_method(model, rows, method)
+            return self.invoke(model, rows, method)
         rows = rows.copy(deep=False)
         for i, dtype in enumerate(rows.dtypes):
             if i in known:
@@ -81,8 +81,8 @@ class Boosting(Framework):
             elif isinstance(dtype, pd.CategoricalDtype | np.dtypes.ObjectDType):
                 rows.isetitem(i, rows.iloc[:, i].astype(object).to_numpy(np.float64, na_value=np.nan))
         if not known and self.features(model) is None:
-            return self.own_method(model, rows.to_numpy(np.float64, na_value=np.nan), method)
-        return self.own_method(model, rows, method)
+            return self.invoke(model, rows.to_numpy(np.float64, na_value=np.nan), method)
+        return self.invoke(model, rows, method)
 
 
 def _as_category(column: pd.Series, known: Sequence[Any]) -> pd.Categorical:

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 import xgboost as xgb
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
@@ -319,10 +318,10 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("name", ["LGBMRegressor", "XGBRegressor", "histograms"])
+@pytest.mark.parametrize("name", ["LGBMRegressor", "XGBRegressor"])
 def test_leaves_are_not_stored_twice(name, wrapper):
     train = numbers(33, rows=300)
-    last = HistGradientBoostingRegressor(max_bins=16) if name == "histograms" else make(name, n_estimators=30)
+    last = make(name, n_estimators=30)
     model = fit(WRAPPERS[wrapper](last), train, "number")
     expected = model.predict(train)
     entry = entries.encode(model, list(train), set())

@@ -20,9 +20,9 @@ from mlflow_spark_groups.compiled.program import (
     Op,
     Trees,
 )
-from mlflow_spark_groups.frameworks.mleap import forests, stages
-from mlflow_spark_groups.frameworks.mleap.archive import Archive, Attributes, double
-from mlflow_spark_groups.frameworks.mleap.stages import Stage
+from mlflow_spark_groups.mleap import forests, stages
+from mlflow_spark_groups.mleap.archive import Archive, Attributes, double
+from mlflow_spark_groups.mleap.stages import Stage
 
 OPERATIONS = {
     "add": Op.ADD,

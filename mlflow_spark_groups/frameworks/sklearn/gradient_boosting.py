@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from copy import copy
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Trees
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.frameworks.known import require_names
-from mlflow_spark_groups.frameworks.sklearn.tables import numbers
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformer
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32, join_trees
 
@@ -122,21 +120,6 @@ def _histogram(model: Any, builder: Builder, table: Table) -> Head:
         },
     )
     return Head(numbers(model, table), model._baseline_prediction.ravel(), trees, link, classes)
-
-
-def toggle_echoes(model: Any, trees: Trees) -> Any:
-    """A copy of a histogram model whose leaves and thresholds are XORed with those of its program.
-
-    Once gives zeros, which take no room, and twice gives the model back.
-    """
-    model, end = copy(model), 0
-    model._predictors = [[copy(predictor) for predictor in stage] for stage in model._predictors]
-    for predictor in chain.from_iterable(model._predictors):
-        predictor.nodes, end = predictor.nodes.copy(), end + len(predictor.nodes)
-        for field, known in (("value", trees.values[:, 0]), ("num_threshold", trees.threshold)):
-            bits = predictor.nodes[field].view(np.uint64)
-            bits ^= known[end - len(bits) : end].view(np.uint64)
-    return model
 
 
 HISTOGRAMS = ("HistGradientBoostingRegressor", "HistGradientBoostingClassifier")

@@ -10,11 +10,11 @@ from dataclasses import replace
 from functools import partial
 
 from mlflow_spark_groups.compiled.program import NotCompilable
-from mlflow_spark_groups.frameworks.mleap import stages
-from mlflow_spark_groups.frameworks.mleap.archive import Archive, Attributes
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
-from mlflow_spark_groups.frameworks.mleap.ops import OPS, Source
-from mlflow_spark_groups.frameworks.mleap.refusals import with_refusals
+from mlflow_spark_groups.mleap import stages
+from mlflow_spark_groups.mleap.archive import Archive, Attributes
+from mlflow_spark_groups.mleap.bundle import Bundle
+from mlflow_spark_groups.mleap.input_rules import with_refusals
+from mlflow_spark_groups.mleap.ops import OPS, Source
 
 DEEPEST = 32  # pipelines within pipelines
 

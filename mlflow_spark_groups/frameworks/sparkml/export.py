@@ -17,11 +17,6 @@ from pyspark.sql import SparkSession
 from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.compiled.program import NotCompilable
 from mlflow_spark_groups.errors import InputError, warn
-from mlflow_spark_groups.frameworks.mleap import checking
-from mlflow_spark_groups.frameworks.mleap.checking import Answers, Checked
-from mlflow_spark_groups.frameworks.mleap.reader import read_zip
-from mlflow_spark_groups.frameworks.mleap.stages import link
-from mlflow_spark_groups.frameworks.mleap.writer import write
 from mlflow_spark_groups.frameworks.sparkml.pipelines import (
     Schema,
     label_indexer,
@@ -30,6 +25,11 @@ from mlflow_spark_groups.frameworks.sparkml.pipelines import (
     stages_of,
 )
 from mlflow_spark_groups.internals import jvm
+from mlflow_spark_groups.mleap import comparison
+from mlflow_spark_groups.mleap.comparison import Answers, Checked
+from mlflow_spark_groups.mleap.reader import read_zip
+from mlflow_spark_groups.mleap.stages import link
+from mlflow_spark_groups.mleap.writer import write
 
 
 def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:
@@ -40,14 +40,14 @@ def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:
     if not jvm.is_classic(predictor):
         raise InputError("Spark Connect hides a model's parameters. Export from a classic Spark session.")
     df = _to_spark(data) if isinstance(data, pd.DataFrame) else data
-    checking.require_columns(df.columns, [target])
+    comparison.require_columns(df.columns, [target])
     try:
         bundle = link(stages_of(model, Schema.of(df)))
         zipped = write(bundle)
         written = read_zip(zipped)
     except NotCompilable as error:
         return _through_jars(PipelineModel(parts), predictor, df, target, str(error))
-    checking.require_columns(df.columns, list(bundle.columns))
+    comparison.require_columns(df.columns, list(bundle.columns))
 
     classify, output = bool(bundle.program.head.classes), predictor.getPredictionCol()
     if parts[-1] is predictor:
@@ -57,8 +57,8 @@ def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:
     probability = _probability_column(predictor)
     rows = _collect(model.transform(df), [*bundle.columns, output, probability, target], df.count())
     expected = _answers(rows, output, probability)
-    checking.compare(checking.answers(written, rows), expected, classify)
-    return Checked(zipped, classify, expected.predicted, checking.column(rows, target))
+    comparison.compare(comparison.answers(written, rows), expected, classify)
+    return Checked(zipped, classify, expected.predicted, comparison.column(rows, target))
 
 
 def _through_jars(model: Any, predictor: Any, df: Any, target: str | None, reason: str) -> Checked:
@@ -80,8 +80,8 @@ def _through_jars(model: Any, predictor: Any, df: Any, target: str | None, reaso
         zipped = path.read_bytes()
     classify = predictor.hasParam("rawPredictionCol")
     expected = _answers(rows, carried[output], probability and carried[probability])
-    checking.compare(_answers(rows, output, probability), expected, classify)
-    return Checked(zipped, classify, expected.predicted, checking.column(rows, target and carried[target]))
+    comparison.compare(_answers(rows, output, probability), expected, classify)
+    return Checked(zipped, classify, expected.predicted, comparison.column(rows, target and carried[target]))
 
 
 def _probability_column(predictor: Any) -> str | None:
@@ -106,7 +106,7 @@ def _collect(df: Any, names: Iterable[str | None], given: int) -> pd.DataFrame:
             column = vector_to_array(column)
         columns.append((column.cast("double") if types[name].startswith("decimal") else column).alias(name))
     rows = df.select(columns).toPandas()
-    checking.require_rows(rows)
+    comparison.require_rows(rows)
     if len(rows) < given:
         warn(f"The model skips {given - len(rows):,} of {given:,} rows, so they are not measured.")
     return rows
@@ -116,7 +116,7 @@ def _to_spark(rows: pd.DataFrame) -> Any:
     def cell(value: Any) -> Any:
         return Vectors.dense(value) if isinstance(value, list | np.ndarray) else value
 
-    checking.require_rows(rows)
+    comparison.require_rows(rows)
     # Spark ML tells NaN from null, and in pandas only a float column means NaN.
     columns = [
         column.tolist()

@@ -1,8 +1,9 @@
-"""MLeap: bundles to and from programs, with no JVM."""
+"""MLeap: a loaded bundle is already a program, so it is stored without a pickle."""
 
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,17 @@ import pandas as pd
 from mlflow_spark_groups.compiled.layout import Flat, unflatten
 from mlflow_spark_groups.compiled.program import Builder, Head, NotCompilable, Op
 from mlflow_spark_groups.frameworks.base import Framework, Table
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle, graft
+from mlflow_spark_groups.mleap.bundle import Bundle, graft
+
+# Release 0.1 defined Bundle under this name, which is in the pickles of users' objects that hold one.
+sys.modules[f"{__name__}.bundle"] = sys.modules[Bundle.__module__]
 
 
 class MLeap(Framework):
     """An entry is a program, plus the names and widths of its input columns as JSON."""
 
     kind = "mleap"
+    package = "mlflow_spark_groups.mleap"
     pickled = False
     self_scoring = True
 
@@ -41,9 +46,9 @@ class MLeap(Framework):
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Bundle:
         assert flat is not None
         program = unflatten(flat, classes)
-        own = program.steps[0].sources
-        builder = Builder(len(own))
-        head = graft(program, builder, {column: place for place, column in enumerate(own)}, start=1)
+        inputs = program.steps[0].sources
+        builder = Builder(len(inputs))
+        head = graft(program, builder, {column: place for place, column in enumerate(inputs)}, start=1)
         return Bundle(builder.finish(head), json.loads(data))
 
     def features(self, model: Any) -> list[str]:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import Head, Link, NotCompilable, Trees
-from mlflow_spark_groups.frameworks.mleap.archive import attribute, check_size, zipped
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
-from mlflow_spark_groups.frameworks.mleap.columns import ColumnWriter, Nodes
-from mlflow_spark_groups.frameworks.mleap.refusals import refusals_of
-from mlflow_spark_groups.frameworks.mleap.splits import portable
-from mlflow_spark_groups.frameworks.mleap.stages import indexes
+from mlflow_spark_groups.mleap.archive import attribute, check_size, zipped
+from mlflow_spark_groups.mleap.bundle import Bundle
+from mlflow_spark_groups.mleap.input_rules import refusals_of
+from mlflow_spark_groups.mleap.portable_trees import portable
+from mlflow_spark_groups.mleap.stages import indexes
+from mlflow_spark_groups.mleap.step_writer import ColumnWriter, Nodes
 
 FORMAT_VERSION = "0.25.2"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import Builder, Op, Program, Require, Step, Trees
-from mlflow_spark_groups.frameworks.mleap.bundle import makers
+from mlflow_spark_groups.mleap.bundle import makers
 
 _NO_CATEGORY = -float(np.finfo(np.float64).max)
 _INFINITY = 0x7FF0000000000000  # its bits, and so its rank among the doubles

@@ -18,7 +18,7 @@ from mlflow_spark_groups.compiled.program import (
     Op,
     Require,
 )
-from mlflow_spark_groups.frameworks.mleap.bundle import Bundle
+from mlflow_spark_groups.mleap.bundle import Bundle
 
 MOST_COLUMNS = 2**20  # made by all of a pipeline's stages together
 WIDEST_OUTPUT = 2**10  # of a pipeline without a model

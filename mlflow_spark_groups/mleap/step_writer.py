@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import REFUSE, Columns, NotCompilable, Op, Program, Step
-from mlflow_spark_groups.frameworks.mleap.archive import attribute, tensor_shape
-from mlflow_spark_groups.frameworks.mleap.bundle import makers
-from mlflow_spark_groups.frameworks.mleap.ops import OPERATIONS
+from mlflow_spark_groups.mleap.archive import attribute, tensor_shape
+from mlflow_spark_groups.mleap.bundle import makers
+from mlflow_spark_groups.mleap.ops import OPERATIONS
 
 _OPERATION = {op: name for name, op in OPERATIONS.items()}
 

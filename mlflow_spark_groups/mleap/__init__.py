@@ -1,0 +1,1 @@
+"""MLeap bundles, read into programs and written from them, with no JVM."""
