@@ -1,14 +1,20 @@
 """Makes the packs that every later release must still open: ``python -m tests.packs.make``.
 
-Run it once, when a format version is new. The expected predictions are those of the models themselves.
+Run it once, when a format version is new. The expected predictions and arrays are the models' own.
+
+``recorded/v1.json`` holds the arrays of the models that release 0.1 loads from ``v1``. That release also wrote
+``v1_sklearn_1.10``, for the node records that scikit-learn has from 1.10 on.
 """
 
+import datetime
+import decimal
 import json
 import tempfile
 from pathlib import Path
 
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
@@ -19,10 +25,29 @@ from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.pack.manifest import FORMAT
+from tests.packs import arrays
 from tests.support.data import FEATURES, fit_each, predict_each, sales
 
 DATA = sales(2, 30).assign(kind=lambda d: np.where(d.promo > 0, "a", "b"))
 ROWS = DATA[:8].drop(columns="sales")
+AWKWARD_ROWS = pd.DataFrame(
+    {
+        "day": [datetime.date(2024, 2, 29), datetime.date(1969, 12, 31)] * 2,
+        "code": ["007", None] * 2,
+        "rate": [decimal.Decimal("1.10"), decimal.Decimal("-0.01")] * 2,
+        "size": pd.Categorical(["m", "s", None, "l"], ["s", "m", "l"], ordered=True),
+        "count": pd.array([2**53 + 1, None, 4, 7], "Int64"),
+        "flag": pd.array([True, None, False, True], "boolean"),
+        "weight": np.array([0.1, 0.2, 0.3, 0.4], np.float32),
+        "sold": pd.date_range("2024-03-30 12:00", periods=4, freq="13h", tz="Europe/Oslo"),
+    }
+)
+# Each term changes, or raises, if its column arrives as another type.
+AWKWARD_CODE = """
+def predict(slope, rows):
+    terms = rows["size"].cat.codes + (rows["count"] % 10).fillna(-1) + 20 * rows.flag.fillna(True)
+    return slope * (terms + rows.sold.dt.hour + rows.weight.dtype.itemsize).astype(float)
+"""
 
 
 def fitted():
@@ -68,6 +93,27 @@ def others(folder, scratch):
         sg.save_model({0: 2.0, 1: 3.0}, folder / "function", group_by="store", **options)
     yield "function", ROWS.price * (2 + ROWS.store)
 
+    (scratch / "kept_types.py").write_text(AWKWARD_CODE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(scratch)
+        from kept_types import predict
+
+        keys, features = list(AWKWARD_ROWS)[:3], list(AWKWARD_ROWS)[3:]
+        slopes = dict(zip(AWKWARD_ROWS[keys][:2].itertuples(index=False, name=None), [2.0, 3.0], strict=True))
+        options = {"features": features, "predict": predict, "code_paths": [scratch / "kept_types.py"]}
+        sg.save_model(
+            slopes, folder / "awkward", group_by=keys, input_example=AWKWARD_ROWS[features], **options
+        )
+    yield "awkward", predict(np.array([2.0, 3.0] * 2), AWKWARD_ROWS)
+
+    class Shifted(Ridge):
+        def predict(self, X):
+            return super().predict(X) + 100
+
+    shifted = fit_each(DATA, Shifted())
+    sg.save_model(shifted, folder / "local_class", group_by="store")
+    yield "local_class", predict_each(shifted, ROWS)
+
     network = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU(), torch.nn.Linear(3, 1))
     sg.save_model(network, folder / "torch", features=FEATURES)
     yield "torch", network(torch.tensor(ROWS[FEATURES].to_numpy(np.float32))).detach().numpy()[:, 0]
@@ -88,15 +134,21 @@ def others(folder, scratch):
 def main():
     folder = Path(__file__).with_name(f"v{FORMAT}")
     folder.mkdir()  # fails if the version has its packs: they are never made again
-    expected = {}
+    expected, recorded = {}, {}
     for name, models, options in fitted():
         sg.save_model(models, folder / name, group_by="store", **options)
         expected[name] = predict_each(models, ROWS, list(models[0].feature_names_in_))
+        if name != "scoring_only":
+            recorded[name] = arrays.record(models)
+    (folder.parent / "recorded" / f"{folder.name}.json").write_text(json.dumps(recorded, indent=0) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         expected |= dict(others(folder, Path(scratch)))
-    for unread in ("code/*.zip", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
-        for path in folder.glob(f"*/{unread}"):
-            path.unlink()
+    for pack in folder.iterdir():
+        listed = (pack / "manifest.json").read_text()  # it names the zips of code_paths, which must stay
+        for unread in ("code/*.zip", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
+            for path in pack.glob(unread):
+                if path.name not in listed:
+                    path.unlink()
     answers = {name: np.asarray(values).tolist() for name, values in expected.items()}
     (folder / "expected.json").write_text(
         json.dumps({"rows": ROWS.to_dict("list"), "predictions": answers}) + "\n"

@@ -10,16 +10,25 @@ import pandas as pd
 import pytest
 
 import mlflow_spark_groups as sg
+from mlflow_spark_groups.frameworks import sklearn as adapter
 from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FORMAT
+from tests.packs import arrays
+from tests.packs.make import AWKWARD_ROWS
 from tests.support.data import assert_close, sales, saved
 
 pytestmark = pytest.mark.core
 PACKS = sorted(path.parent for path in Path(__file__).parent.glob("v*/*/MLmodel"))
+RECORDED = {
+    f"{path.stem}/{name}": digests
+    for path in sorted(Path(__file__).parent.glob("recorded/*.json"))
+    for name, digests in json.loads(path.read_text()).items()
+}
 
 
 def test_the_present_format_has_its_packs():
     assert f"v{FORMAT}" in {pack.parent.name for pack in PACKS}
+    assert {f"{pack.parent.name}/forest" for pack in PACKS} <= RECORDED.keys()
 
 
 @pytest.mark.parametrize("pack", PACKS, ids=lambda pack: f"{pack.parent.name}-{pack.name}")
@@ -27,11 +36,11 @@ def test_a_kept_pack_opens_whole(pack):
     if pack.name == "torch":
         pytest.importorskip("torch")
     kept = json.loads((pack.parent / "expected.json").read_text())
-    rows = pd.DataFrame(kept["rows"])
+    rows = AWKWARD_ROWS if pack.name == "awkward" else pd.DataFrame(kept["rows"])
     expected = kept["predictions"][pack.name]
     model = sg.load_model(pack)
-    logged = json.loads((pack / "manifest.json").read_text())["libraries"]
-    versions = (logged.get("scikit-learn"), metadata.version("scikit-learn"))
+    manifest = json.loads((pack / "manifest.json").read_text())
+    versions = (manifest["libraries"].get("scikit-learn"), metadata.version("scikit-learn"))
     is_same = versions[0] in (None, versions[1])
 
     def check(predictions, wanted=expected):
@@ -41,7 +50,11 @@ def test_a_kept_pack_opens_whole(pack):
             assert_close(predictions, wanted, 1e-5 if pack.name in ("torch", "xgboost") else 1e-9)
 
     assert sg.verify(pack).ok and len(model.groups) == len(model)
-    if is_same or pack.name != "pickle":
+    if manifest["python"] not in (None, pickling.PYTHON):
+        with pytest.raises(sg.GroupsError, match=f"for Python {manifest['python']}"):
+            model.predict(rows)
+        return
+    if is_same or pack.name not in ("pickle", "local_class"):
         check(model.predict(rows))
         check(mlflow.pyfunc.load_model(str(pack)).predict(rows).prediction)
     else:
@@ -52,9 +65,20 @@ def test_a_kept_pack_opens_whole(pack):
             except sg.GroupsError as error:
                 warnings.warn(str(error), stacklevel=1)
         assert any(all(version in str(w.message) for version in versions) for w in caught)
-    if is_same and model.group_by and pack.name not in ("scoring_only", "function"):
-        own = rows[rows.store == 0]
-        check(model[0].predict(own[model.features]), [expected[row] for row in own.index])
+    if is_same and model.group_by and pack.name not in ("scoring_only", "function", "awkward"):
+        group = rows[rows.store == 0]
+        check(model[0].predict(group[model.features]), [expected[row] for row in group.index])
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_rebuilt_models_have_the_recorded_arrays(name, monkeypatch):
+    """Predictions do not show a wrong impurity or row count, though feature importances would."""
+    monkeypatch.setattr(pickling, "loads", arrays.loads)
+    monkeypatch.setattr(adapter, "Pipeline", arrays.stand_in("sklearn.pipeline", "Pipeline"))
+    model = sg.load_model(Path(__file__).parent / name)
+    rebuilt = {key: model[key] for key in model}
+    assert all(isinstance(estimator, arrays.StandIn) for estimator in rebuilt.values())
+    assert RECORDED[name] and arrays.digests(rebuilt) == RECORDED[name]
 
 
 def test_code_for_another_python_is_refused_and_not_run(tmp_path, monkeypatch):
