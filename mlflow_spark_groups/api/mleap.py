@@ -93,7 +93,7 @@ def export_mleap(
     else:
         wanted = features or frameworks.of(model).features(model) or []
         checked = _check_python_model(model, _collect(data, [*wanted, target]), features, target)
-    scores = _judge({"The model": checked}, gate)
+    scores = _measure_and_gate({"The model": checked}, gate)
     store.put(name, checked.data)
     return scores
 
@@ -179,29 +179,29 @@ def _collect(data: Any, wanted: Sequence[str | None]) -> pd.DataFrame:
     ).toPandas()
 
 
-def _judge(bundles: Mapping[str, Checked], gate: str | None) -> dict[str, float]:
+def _measure_and_gate(bundles: Mapping[str, Checked], gate: str | None) -> dict[str, float]:
     """Log and give the metrics of all rows together, and hold each bundle to the gate."""
     import mlflow
 
-    pairs = [(own.truth, own.predicted) for own in bundles.values() if own.truth is not None]
+    pairs = [(bundle.truth, bundle.predicted) for bundle in bundles.values() if bundle.truth is not None]
     if not pairs:
         return {}
-    known = [~pd.isna(truth) for truth, _ in pairs]
-    if unlabelled := sum(int((~own).sum()) for own in known):
+    labelled = [~pd.isna(truth) for truth, _ in pairs]
+    if unlabelled := sum(int((~mask).sum()) for mask in labelled):
         warn(f"{unlabelled:,} rows have no target, so the metrics leave them out.")
-    truth, predicted = (np.concatenate(side)[np.concatenate(known)] for side in zip(*pairs, strict=True))
+    truth, predicted = (np.concatenate(side)[np.concatenate(labelled)] for side in zip(*pairs, strict=True))
     classify = next(iter(bundles.values())).classify
     if len(truth) and isinstance(truth[0], str) != isinstance(predicted[0], str):
         raise InputError(
             f"The target holds values like {truth[0]!r}, and the model predicts {predicted[0]!r}. "
             "Name the column that the model predicts."
         )
-    overall = {name: float(own[0]) for name, own in metrics.measure(truth, predicted, classify).items()}
+    overall = {name: float(values[0]) for name, values in metrics.measure(truth, predicted, classify).items()}
     if mlflow.active_run():
         mlflow.log_metrics(overall)
     if gate is not None:
         condition = metrics.Gate.parse(gate, list(overall))
-        scores = metrics.measure(truth, predicted, classify, [own.sum() for own in known])
+        scores = metrics.measure(truth, predicted, classify, [mask.sum() for mask in labelled])
         if len(missed := np.flatnonzero(~condition.passes(scores))):
             others = f" So did {len(missed) - 1:,} more." if len(missed) > 1 else ""
             raise TrainingError(
@@ -217,7 +217,9 @@ def _export_groups(
     spec = pack_of(model).spec
     rows = _collect(data, [*names(spec.keys), *model.features, target])
     places: dict[Any, list[int]] = {}
-    for row, key in enumerate(keyed.to_python([keyed.canonical(rows[own.name], own) for own in spec.keys])):
+    for row, key in enumerate(
+        keyed.to_python([keyed.canonical(rows[column.name], column) for column in spec.keys])
+    ):
         places.setdefault(key, []).append(row)
     given = list(model)
     if unchecked := [key for key in given if key not in places]:
@@ -242,7 +244,7 @@ def _export_groups(
                 raise type(error)(f"Group {key!r}: {error}") from error
             Path(folder, name).write_bytes(checked.data)
             bundles[f"Group {key!r}"] = checked._replace(data=b"")
-        _judge(bundles, gate)
+        _measure_and_gate(bundles, gate)
         try:
             store.put_folder(Path(folder))
             store.put(key_files.INDEX, key_files.index_of(model, keys, files))

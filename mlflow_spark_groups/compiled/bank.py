@@ -27,7 +27,7 @@ PROGRAM_FIELDS = (
 def program_columns(flats: Sequence[layout.Flat | None], classes: Sequence[Sequence[Any]]) -> list[pa.Array]:
     nothing = layout.Flat(np.zeros(0, np.int32), np.zeros(0), [])
     parts = [flat or nothing for flat in flats]
-    labels = [json.dumps(list(own)) if len(own) else "[]" for own in classes]
+    labels = [json.dumps(list(members)) if len(members) else "[]" for members in classes]
     columns = [*([part[i] for part in parts] for i in range(3)), labels]
     return [pa.array(column, field.type) for column, field in zip(columns, PROGRAM_FIELDS, strict=True)]
 
@@ -68,13 +68,13 @@ class Bank:
 
         sets = one_chunk(table["classes"]).dictionary_encode()
         label_set = sets.indices.to_numpy().astype(np.int64)
-        own_classes = [json.loads(text) for text in sets.dictionary.to_pylist()]
-        n_classes = np.array([len(own) for own in own_classes])
-        labels = np.zeros((len(own_classes), max(n_classes.max(), 1)), np.int64)
+        class_lists = [json.loads(text) for text in sets.dictionary.to_pylist()]
+        n_classes = np.array([len(members) for members in class_lists])
+        labels = np.zeros((len(class_lists), max(n_classes.max(), 1)), np.int64)
         column_of = {label: i for i, label in enumerate(classes)}
         try:
-            for row, own in zip(labels, own_classes, strict=True):
-                row[: len(own)] = [column_of[label] for label in own]
+            for row, members in zip(labels, class_lists, strict=True):
+                row[: len(members)] = [column_of[label] for label in members]
             first = code_at[:-1][self.compiled]
             link, scores = code[first + layout.LINK], code[first + layout.SCORES]
             answers = np.where((scores == 1) & (link > Link.SHARES) | (link == Link.LOGISTIC), 2, scores)
@@ -134,13 +134,10 @@ class Bank:
         self._kernel(self.arrays, tuple(inputs), order, starts, slots, proba, out, status)
 
 
-def run(
-    program: Program, inputs: Inputs, proba: bool = False, bank: Bank | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Score every row with one program, whose bank may be given. Gives ``out`` and ``status``."""
+def run(program: Program, inputs: Inputs, proba: bool, bank: Bank) -> tuple[np.ndarray, np.ndarray]:
+    """Score every row with ``Bank.of(program)``. Gives ``out`` and ``status``."""
     head, rows = program.head, inputs.matrix.shape[1]
     width = (len(head.classes) if proba else 1) if head.classes else len(head.base)
     out, status = np.empty((rows, width)), np.zeros(rows, np.int8)
-    whole = (np.arange(rows), np.array([0, rows]), np.zeros(1, np.int64))
-    (bank or Bank.of(program)).score(inputs, *whole, proba, out, status)
+    bank.score(inputs, np.arange(rows), np.array([0, rows]), np.zeros(1, np.int64), proba, out, status)
     return out, status

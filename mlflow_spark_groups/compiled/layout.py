@@ -58,7 +58,7 @@ def flatten(program: Program) -> Flat:
 def _flatten_trees(trees: Trees) -> tuple[list[Any], list[Any]]:
     is_split = trees.feature >= 0
     splits = np.flatnonzero(is_split)
-    own = positions(trees.sizes)[splits]
+    position = positions(trees.sizes)[splits]
     flags = np.where(trees.missing_left[splits], 0, MISSING_RIGHT)
     thresholds = trees.threshold[splits].astype(np.float64)
     sets: list[float] = []
@@ -73,8 +73,8 @@ def _flatten_trees(trees: Trees) -> tuple[list[Any], list[Any]]:
         trees.outputs,
         np.maximum(trees.feature, -1),
         flags,
-        trees.left[splits] - own,  # distances are small and alike, so they compress well
-        trees.right[splits] - own,
+        trees.left[splits] - position,  # distances are small and alike, so they compress well
+        trees.right[splits] - position,
     ]
     return code, [thresholds, trees.values[~is_split].ravel(), sets]
 
@@ -121,7 +121,7 @@ def _unflatten_trees(count: int, code: _Cursor, numbers: _Cursor) -> Trees:
     leaf_width, n_nodes, n_splits = code.take(3).tolist()
     sizes, outputs, feature = code.take(count), code.take(count), code.take(n_nodes)
     splits = np.flatnonzero(feature >= 0)
-    own = positions(sizes)[splits]
+    position = positions(sizes)[splits]
 
     def per_node(of_splits: np.ndarray, of_leaves: Any) -> np.ndarray:
         spread = np.full(n_nodes, of_leaves, of_splits.dtype)
@@ -129,8 +129,8 @@ def _unflatten_trees(count: int, code: _Cursor, numbers: _Cursor) -> Trees:
         return spread
 
     flags = code.take(n_splits)
-    left = per_node(code.take(n_splits) + own, -1)
-    right = per_node(code.take(n_splits) + own, -1)
+    left = per_node(code.take(n_splits) + position, -1)
+    right = per_node(code.take(n_splits) + position, -1)
     threshold = per_node(numbers.take(n_splits), 0.0)
     values = np.zeros((n_nodes, leaf_width))
     values[feature < 0] = numbers.take((n_nodes - n_splits) * leaf_width).reshape(-1, leaf_width)

@@ -114,14 +114,14 @@ def load(
 ) -> bool:
     """Check each program of a bank, and fill in ``nodes``."""
     for slot in range(len(code_at) - 1):
-        own_code = code[code_at[slot] : code_at[slot + 1]]
-        own_numbers = numbers[numbers_at[slot] : numbers_at[slot + 1]]
-        if len(own_code) == 0:
+        slot_code = code[code_at[slot] : code_at[slot + 1]]
+        slot_numbers = numbers[numbers_at[slot] : numbers_at[slot + 1]]
+        if len(slot_code) == 0:
             continue
-        if not check_steps(own_code, len(own_numbers), words_at[slot + 1] - words_at[slot]):
+        if not check_steps(slot_code, len(slot_numbers), words_at[slot + 1] - words_at[slot]):
             return False
-        if own_code[at.TREES] and not lay_out_trees(
-            own_code, own_numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]], scratch
+        if slot_code[at.TREES] and not lay_out_trees(
+            slot_code, slot_numbers, nodes[nodes_at[slot] : nodes_at[slot + 1]], scratch
         ):
             return False
     return True

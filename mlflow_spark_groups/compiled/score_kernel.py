@@ -100,7 +100,7 @@ def score(
     tile = max(1, min(TILE, starts[-1] - starts[0], TABLE // (widest + most_scores + 1)))
     table = np.empty(span_of(tile) * widest, np.float64)
     scores = np.empty(span_of(tile) * most_scores, np.float64)
-    sizes, own = np.empty(tile, np.float64), np.empty(most_scores, np.float64)
+    sizes, row_scores = np.empty(tile, np.float64), np.empty(most_scores, np.float64)
     kinds = np.empty(widest, np.int64)
     all_status = np.empty(tile, np.int64)
     reached = np.empty(span_of(tile), np.uint64)
@@ -158,10 +158,10 @@ def score(
                 outcome = DOUBTFUL if error > DOUBLE_TOLERANCE * scale else 0
                 if link != Link.IDENTITY:
                     for k in range(n_scores):
-                        own[k] = scores[k * span + row]
+                        row_scores[k] = scores[k * span + row]
                     outcome = _answer(
                         link,
-                        own[:n_scores],
+                        row_scores[:n_scores],
                         head[at.CUTOFF],
                         error,
                         labels[label_set[slot]],

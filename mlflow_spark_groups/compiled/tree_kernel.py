@@ -19,7 +19,7 @@ def _child(nodes: Array, place: int, table: Array, span: int, lane: int) -> int:
 
 @helper()
 def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reached: Array) -> None:
-    """Take LANES rows down one tree together. Their steps do not wait for each other, nor on a branch."""
+    """Take LANES rows down one tree together. The loop has no branch, so the processor overlaps them."""
     place = registers(LANES)
     for lane in range(LANES):
         place[lane] = root
@@ -38,7 +38,7 @@ def _descend(nodes: Array, root: int, depth: int, table: Array, span: int, reach
 
 
 @helper()
-def _descend_with_care(
+def _descend_general(
     nodes: Array, root: int, numbers: Array, table: Array, span: int, reached: Array
 ) -> None:
     """Like `_descend`, for rows that may have missing values and trees that may split on categories."""
@@ -77,7 +77,7 @@ def add_trees(
         for first in range(0, rows, LANES):
             lanes, ends = window(table, first, len(table) - first), window(reached, first, LANES)
             if has_missing or depth < 0:
-                _descend_with_care(nodes, root, numbers, lanes, span, ends)
+                _descend_general(nodes, root, numbers, lanes, span, ends)
             else:
                 _descend(nodes, root, depth, lanes, span, ends)
         for k in range(leaf_width):

@@ -43,9 +43,7 @@ def ignores_names(estimator: Any) -> bool:
     is_known = f"{type(estimator).__module__}.".startswith(_PACKAGES)
     if not is_known or "_sklearn_output_config" in vars(estimator):
         return False
-    if (
-        getattr(estimator, "_preprocessor", None) is not None
-    ):  # it encodes categories, and knows their columns
+    if getattr(estimator, "_preprocessor", None) is not None:  # it finds categorical columns by name
         return False
     parameters = (value for name, value in vars(estimator).items() if name[0] != "_" and name[-1] != "_")
     return all(map(_is_plain, parameters))
@@ -57,7 +55,7 @@ def reader_of_names(estimator: Any) -> Any:
 
 
 def for_arrays(model: Any, features: list[str]) -> Any:
-    """A twin of a fitted model that takes these features as a bare array, or None if there is none."""
+    """A shallow copy of a fitted model that takes these features as a bare array, or None if there is none."""
     # A classifier with one class needs its probabilities put right, which `Framework.predict` does.
     if not ignores_names(model) or len(getattr(model, "classes_", ())) == 1:
         return None
@@ -68,8 +66,8 @@ def for_arrays(model: Any, features: list[str]) -> Any:
 
 
 def _without_names(model: Any) -> Any:
-    twin = object.__new__(type(model))
-    twin.__dict__ = {name: value for name, value in vars(model).items() if name != "feature_names_in_"}
+    duplicate = object.__new__(type(model))
+    duplicate.__dict__ = {name: value for name, value in vars(model).items() if name != "feature_names_in_"}
     if _is_pipeline(model):
-        twin.steps = [(model.steps[0][0], _without_names(model.steps[0][1])), *model.steps[1:]]
-    return twin
+        duplicate.steps = [(model.steps[0][0], _without_names(model.steps[0][1])), *model.steps[1:]]
+    return duplicate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,24 @@ from mlflow_spark_groups.frameworks.wrappers import first_reader
 from mlflow_spark_groups.pack.code import pickling
 
 
+class Form(Flag):
+    """Traits of an array that change what the next step computes from the same values."""
+
+    PLAIN = 0
+    SPARSE = auto()
+    STORED_ZEROS = auto()  # sparse, but a zero may be stored rather than left out
+    FLOATS = auto()  # not integers, whatever the inputs are
+    DOUBLES = auto()  # has a float64 column, whatever the inputs are
+    SINGLES = auto()  # has a float32 column, whatever the inputs are
+    MIXED = auto()  # its dtype comes from NumPy's and pandas' rules for joining columns
+
+
 class Table(NamedTuple):
     """Columns of a program under construction, as a model or a pipeline's step receives them."""
 
     columns: Columns
     names: tuple[str, ...] | None  # None where the step receives a bare array
+    form: Form = Form.PLAIN
 
 
 class Framework:
@@ -30,7 +44,7 @@ class Framework:
     package = ""  # that defines the library's model classes, if its name is not `kind`
     pickled = True  # whether loading an entry runs code
     default_method = "predict"
-    self_scoring = False  # whether the compiled program is all there is to score with
+    self_scoring = False  # True if the model has no predict of its own, only its program
     takes_columns = False  # whether `predict` also takes a dict of columns, which is quicker to cut
 
     def compile(self, model: Any, builder: Builder, table: Table) -> Head:
@@ -89,11 +103,11 @@ class Framework:
     def examples(
         self, model: Any, features: Sequence[str], settings: Mapping[str, Any]
     ) -> Iterator[pd.DataFrame]:
-        """Guesses at rows that the model takes, to learn what it gives back."""
+        """Made-up rows that the model may accept. They are tried in turn, to learn its output's type."""
         yield pd.DataFrame(0.0, index=range(2), columns=list(features))
 
     def prepare(self, model: Any, settings: Mapping[str, Any]) -> Any:
-        """What :meth:`predict` is given for this model, which must stay as it is."""
+        """The object to pass to :meth:`predict` in place of the model. The model must not be changed."""
         return model
 
     def spelling(self, name: str) -> str:
@@ -101,7 +115,7 @@ class Framework:
         return name
 
     def spellings(self, model: Any, names: Sequence[str]) -> list[str]:
-        """Columns' names as :meth:`features` gives them, which another library inside the model may decide."""
+        """The names as :meth:`features` would give them. In a wrapper, the inner estimator's library decides."""
         return list(map(frameworks.of(first_reader(model)).spelling, names))
 
     def classes(self, model: Any) -> Sequence[Any]:
@@ -112,7 +126,7 @@ class Framework:
         """The model's own answer for a frame of the pack's features."""
         answer = self.call(model, rows, method)
         if method == "predict_proba" and np.shape(self.classes(model)) == (1,):
-            return np.ones((len(rows), 1))  # boosters add columns for classes that they have no label for
+            return np.ones((len(rows), 1))  # LightGBM and XGBoost give two columns for one class
         return answer
 
     def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:

@@ -1,4 +1,4 @@
-"""What LightGBM and XGBoost, which both follow scikit-learn's interface, have in common."""
+"""The base class of the LightGBM and XGBoost adapters."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mlflow_spark_groups.pack.code import pickling
 _LARGEST_CODE = 4096
 
 
-class Boosting(Framework):
+class BoosterFramework(Framework):
     """A library with a ``Booster``, scikit-learn estimators around it, and pandas categories as codes."""
 
     def guessed_fields(self, trees: Trees) -> Iterable[tuple[bytes, bytes]]:
@@ -36,9 +36,9 @@ class Boosting(Framework):
         return pickling.loads(self._xor_with_guesses(data, flat))
 
     def _xor_with_guesses(self, stream: bytes, flat: Flat | None) -> bytes:
-        """XOR a pickle with what the program says of it: once gives zeros, and twice gives it back.
+        """XOR a pickle with the guessed fields. Right guesses become zeros, which saves about 30% once compressed.
 
-        A wrong guess costs only room.
+        A second XOR restores the pickle, so a wrong guess only costs space.
         """
         if flat is None:
             return stream
@@ -64,45 +64,52 @@ class Boosting(Framework):
         return list(numbers(model, table))
 
     def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:
-        """Whether a column is a pandas category is lost in Spark and JSON, so the model decides."""
+        """Spark and JSON lose pandas categories, so restore them for the columns that the model recorded."""
         if not hasattr(model, method):
             raise InputError(f"{type(model).__name__} has no {method}. Use method='predict'.")
         rows = self.fitted_columns(model, rows)
         if not type(model).__module__.startswith(f"{self.kind}."):  # a subclass may prepare the rows itself
             return self.invoke(model, rows, method)
         try:
-            known = self.categories(model)
+            categories = self.categories(model)
         except NotCompilable:  # the model does not say, so the caller's dtypes stand
             return self.invoke(model, rows, method)
         rows = rows.copy(deep=False)
         for i, dtype in enumerate(rows.dtypes):
-            if i in known:
-                rows.isetitem(i, _as_category(rows.iloc[:, i], known[i]))
+            if i in categories:
+                rows.isetitem(i, _as_category(rows.iloc[:, i], categories[i]))
             elif isinstance(dtype, pd.CategoricalDtype | np.dtypes.ObjectDType):
                 rows.isetitem(i, rows.iloc[:, i].astype(object).to_numpy(np.float64, na_value=np.nan))
-        if not known and self.features(model) is None:
+        if not categories and self.features(model) is None:
             return self.invoke(model, rows.to_numpy(np.float64, na_value=np.nan), method)
         return self.invoke(model, rows, method)
 
 
-def _as_category(column: pd.Series, known: Sequence[Any]) -> pd.Categorical:
+def _as_category(column: pd.Series, categories: Sequence[Any]) -> pd.Categorical:
     """Values that training did not see stay, for the library to treat as it does."""
-    values, seen = column.astype(object), set(known)
+    values, seen = column.astype(object), set(categories)
     unseen = [value for value in values.dropna().unique() if value not in seen]
-    return pd.Categorical(values, categories=pd.Index(known).append(pd.Index(unseen)) if unseen else known)
+    return pd.Categorical(
+        values, categories=pd.Index(categories).append(pd.Index(unseen)) if unseen else categories
+    )
 
 
 def read_categories(
-    builder: Builder, columns: list[int], trees: Trees, known: Mapping[int, Sequence[Any]], unknown: float
+    builder: Builder,
+    columns: list[int],
+    trees: Trees,
+    categories: Mapping[int, Sequence[Any]],
+    unknown: float,
 ) -> list[int]:
     """Replace each categorical column by its codes."""
     columns = columns.copy()
-    for i, values in known.items():
+    for i, values in categories.items():
         columns[i] = look_up(builder, columns[i], list(values), list(range(len(values))), unknown, np.nan)
-    for i, largest in _largest_codes(trees, known).items():
+    for i, largest in _largest_codes(trees, categories).items():
         if largest > _LARGEST_CODE:
             raise NotCompilable(f"a categorical feature has codes above {_LARGEST_CODE}")
-        # The values are the codes. All beyond the sets go one way; the library itself rounds fractions.
+        # This column already holds codes. Those in no split's set all go the same way, so they are clipped.
+        # A fraction is refused, which leaves that row to the library.
         inside = builder.add(Op.AT_MOST, builder.add(Op.AT_LEAST, [columns[i]], -1), largest + 1)
         codes = range(-1, largest + 2)
         columns[i] = builder.lookup(inside[0], codes, codes, missing=np.nan, unknown=REFUSE)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
-from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.booster_base import Boosting, read_categories
+from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories
 from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.gradient_boosting import set_bits
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of
 from mlflow_spark_groups.internals.boosters import with_aliases
+
+if TYPE_CHECKING:
+    from lightgbm import Booster
 
 CLASSES = ("LGBMRegressor", "LGBMClassifier", "LGBMRanker", "Booster")
 # What predict gives for an objective, unless the model is an LGBMClassifier.
@@ -38,7 +40,7 @@ _ZERO = float(np.float32(1e-35))  # LightGBM reads anything within this of zero 
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 
 
-def _booster(model: Any) -> Any:
+def _booster(model: Any) -> Booster:
     return getattr(model, "_Booster", model)
 
 
@@ -55,13 +57,15 @@ def _printed(values: list[float]) -> bytes:
     return (b"%.17g " * len(values) % tuple(values))[:-1]
 
 
-def _category_sets(text: str, chosen: np.ndarray, owners: np.ndarray) -> list[np.ndarray]:
+def _category_sets(text: str, chosen: np.ndarray, tree_of_split: np.ndarray) -> list[np.ndarray]:
     """The set of each categorical split, given its number in its tree and the tree's."""
     bounds, words = (
         [np.array(line.split(), np.int64) for line in _lines(text, field)]
         for field in ("cat_boundaries", "cat_threshold")
     )
-    ranks = np.unique(owners, return_inverse=True)[1]  # only trees that have such splits have these lines
+    ranks = np.unique(tree_of_split, return_inverse=True)[
+        1
+    ]  # only trees that have such splits have these lines
     return [
         set_bits(words[tree][bounds[tree][i] : bounds[tree][i + 1]])
         for tree, i in zip(ranks, chosen.astype(np.int64), strict=True)
@@ -81,7 +85,7 @@ def _trees(text: str, scores: int) -> Trees:
     require_names("the LightGBM model", re.findall(r"\n(\w+)", text), set(_FIELDS))
     if decision.max(initial=0) >= 2 * _NAN_IS_MISSING:
         raise NotCompilable("the LightGBM model has a kind of split that the compiler does not know")
-    sizes, owners = 2 * n_splits + 1, np.repeat(np.arange(len(n_splits)), n_splits)
+    sizes, tree_of_split = 2 * n_splits + 1, np.repeat(np.arange(len(n_splits)), n_splits)
     is_split = positions(sizes) < np.repeat(n_splits, sizes)
 
     def per_node(of_splits: np.ndarray) -> np.ndarray:
@@ -91,11 +95,11 @@ def _trees(text: str, scores: int) -> Trees:
 
     def children(field: str) -> np.ndarray:
         child = _values(text, field, np.int64)
-        return per_node(np.where(child < 0, n_splits[owners] + ~child, child))
+        return per_node(np.where(child < 0, n_splits[tree_of_split] + ~child, child))
 
     threshold = _values(text, "threshold", np.float64)
     by_category = decision & _CATEGORICAL > 0
-    sets = _category_sets(text, threshold[by_category], owners[by_category])
+    sets = _category_sets(text, threshold[by_category], tree_of_split[by_category])
     missing_left = np.where(decision & _NAN_IS_MISSING, decision & _DEFAULT_LEFT > 0, threshold >= 0)
     near_zero = np.where(threshold < 0, np.nextafter(-_ZERO, -1), _ZERO)
     values = np.zeros((len(is_split), 1))
@@ -119,23 +123,23 @@ def _could_be_codes(extent: str, count: int) -> bool:
     return all(value.is_integer() and -1 <= value < count for value in values)
 
 
-def _categories(booster: Any, text: str) -> dict[int, Sequence[Any]]:
-    """LightGBM records the categories of pandas columns, but not whose they are.
+def _categories(booster: Booster, text: str) -> dict[int, Sequence[Any]]:
+    """LightGBM records the categories of pandas columns, but not which columns they belong to.
 
-    By default they are those of its categorical features. Text in a wrong place is refused by the kernel;
-    numbers would not be, so they count only if no other feature could be the one.
+    By default they belong to its categorical features, in order. If that is wrong for text, the kernel refuses
+    the rows. It would not notice for numbers, so those compile only if no other feature could hold the codes.
     """
     lists = booster.pandas_categorical
     listed = re.search(r"\n\[categorical_feature: ([\d,]+)\]", text)
     features = sorted(map(int, listed[1].split(","))) if listed else []
-    longest = max((len(own) for own in lists if not all(isinstance(v, str) for v in own)), default=0)
+    longest = max((len(values) for values in lists if not all(isinstance(v, str) for v in values)), default=0)
     others = [info for i, info in enumerate(_lines(text, "feature_infos")[0].split()) if i not in features]
     if len(features) != len(lists) or (longest and any(_could_be_codes(info, longest) for info in others)):
         raise NotCompilable("the LightGBM model does not record which of its columns were pandas categories")
     return dict(zip(features, lists, strict=True))
 
 
-class LightGBM(Boosting):
+class LightGBM(BoosterFramework):
     kind = "lightgbm"
 
     def spelling(self, name: str) -> str:
@@ -183,15 +187,15 @@ class LightGBM(Boosting):
         if classes and len(classes) != (2 if link == Link.LOGISTIC else scores):
             raise NotCompilable(f"{name} saw {len(classes)} of the classes that its objective expects")
         trees = _trees(body, scores)
-        if booster.pandas_categorical is None and Form.FLOATS not in form_of(table) and table.names is None:
+        if booster.pandas_categorical is None and Form.FLOATS not in table.form and table.names is None:
             # It rounds an array of integers to float32. From 2^24 up that matters, and this overflows.
             builder.require(builder.add(Op.MULTIPLY, columns, 2.0**1000), Require.NOT_INFINITE)
-        known = _categories(booster, text) if booster.pandas_categorical else {}
+        categories = _categories(booster, text) if booster.pandas_categorical else {}
         slope = next((float(option[8:]) for option in options if option.startswith("sigmoid:")), 1.0)
         if objective in ("binary", "multiclassova") and slope != float(booster.params.get("sigmoid", slope)):
             raise NotCompilable(f"{name} has a sigmoid with more digits than LightGBM saves")
         return Head(
-            tuple(read_categories(builder, columns, trees, known, unknown=np.nan)),
+            tuple(read_categories(builder, columns, trees, categories, unknown=np.nan)),
             np.zeros(scores),
             trees,
             link,

@@ -36,7 +36,7 @@ class MLeap(Framework):
         bundle = self.bundle(model)
         if len(table.columns) != bundle.program.inputs:
             raise NotCompilable(f"it reads {bundle.program.inputs} values, not {len(table.columns)}")
-        # A step that requires nothing, from which `load` learns which of the pack's features are the model's.
+        # This step checks nothing. Its sources tell `load` which of the pack's features the model reads.
         builder.add(Op.REQUIRE, table.columns)
         return graft(bundle.program, builder, dict(enumerate(table.columns)))
 

@@ -41,7 +41,7 @@ def disagreement(
         if rows is not None:
             rows = rows if list(rows.columns) == list(features) else rows[list(features)]
             rows = rows.iloc[:: len(rows) // ROWS + 1]
-            # The kernel cannot tell None from NaN in text, and a model can. Scoring sorts that out.
+            # Rows with null text are left out: a model can tell None from NaN there, and the kernel cannot.
             frames.append(rows[rows.select_dtypes(exclude="number").notna().all(axis=1).to_numpy(bool)])
         for frame in frames:
             single = program.head.float32 or any(str(dtype).lower() == "float32" for dtype in frame.dtypes)
@@ -91,7 +91,7 @@ def _answers(
                 break
 
 
-def _telling_values(head: Head, random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
+def _probe_values(head: Head, random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
     """Columns that the head reads, each with values that make a difference to it."""
     if not isinstance(head.terms, Trees):
         # Terms of about one keep probabilities away from 0 and 1, where any two models agree.
@@ -116,16 +116,16 @@ def _made_up_rows(program: Program, categories: Mapping[int, Sequence[Any]]) -> 
     random = np.random.default_rng(0)
     numbers: dict[int, list[np.ndarray]] = defaultdict(list)
     words: dict[int, list[str]] = defaultdict(list)
-    known = {program.head.sources[feature]: values for feature, values in categories.items()}
-    for column, values in _telling_values(program.head, random):
+    categorical = {program.head.sources[feature]: values for feature, values in categories.items()}
+    for column, values in _probe_values(program.head, random):
         numbers[column].append(values)
     first = program.inputs + sum(step.width for step in program.steps)
     for step in reversed(program.steps):
         first -= step.width
         if step.op == Op.LOOKUP:
             source, keys = step.sources[0], step.values[len(step.values) // 2 + 1 :]
-            if first in known:
-                known[source] = known[first]
+            if first in categorical:
+                categorical[source] = categorical[first]
             if step.words:
                 words[source] += [*step.words, "an unknown category"]
             else:
@@ -141,7 +141,7 @@ def _made_up_rows(program: Program, categories: Mapping[int, Sequence[Any]]) -> 
         pool = np.array(words[i], object) if words[i] else np.concatenate(numbers[i] or [np.arange(2.0)])
         columns[i] = pool[random.integers(len(pool), size=ROWS)]
         columns[i][random.integers(ROWS // 4, size=ROWS // 4 // program.inputs + 1)] = np.nan
-        if i in known:
-            index = pd.Index(known[i])
+        if i in categorical:
+            index = pd.Index(categorical[i])
             columns[i] = pd.Categorical.from_codes(random.integers(-1, len(index), size=ROWS), index)
     return pd.DataFrame(columns)

@@ -12,10 +12,9 @@ import pandas as pd
 
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
-from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.booster_base import Boosting, read_categories
+from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories
 from mlflow_spark_groups.frameworks.known import known_names, require_known, require_names
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
 
 CLASSES = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier", "XGBRanker", "Booster")
@@ -116,10 +115,10 @@ def _trees(saved: list[dict[str, Any]], outputs: Sequence[int]) -> Trees:
         for field in ("split_indices", "left_children", "right_children", "default_left", "split_conditions")
     )
     sizes = np.array([len(tree["left_children"]) for tree in saved])
-    roots, own, is_leaf = np.cumsum(sizes) - sizes, positions(sizes), left < 0
+    roots, position, is_leaf = np.cumsum(sizes) - sizes, positions(sizes), left < 0
     if np.concatenate([tree["split_type"] for tree in saved]).max() > 1:
         raise NotCompilable("the XGBoost model has a kind of split that the compiler does not know")
-    if (~is_leaf & (np.minimum(left, right) <= own)).any():
+    if (~is_leaf & (np.minimum(left, right) <= position)).any():
         raise NotCompilable("the XGBoost model has trees that were rebuilt after pruning")
     kept = feature != _DELETED
     place, root = np.cumsum(kept) - 1, np.repeat(roots, sizes)
@@ -154,25 +153,25 @@ def _trees(saved: list[dict[str, Any]], outputs: Sequence[int]) -> Trees:
 
 
 def _categories(learner: dict[str, Any]) -> dict[int, Sequence[Any]]:
-    known: dict[int, Sequence[Any]] = {}
+    categories: dict[int, Sequence[Any]] = {}
     recorded = learner["gradient_booster"].get("model", {}).get("cats", {}).get("enc", [])
     if "c" in learner["feature_types"] and learner["feature_names"] and not recorded:
         raise NotCompilable("the XGBoost model does not record its categories, as releases before 3.1 do not")
     for i, saved in enumerate(recorded):
         if "offsets" not in saved:
-            known[i] = saved["values"].astype(saved["values"].dtype.newbyteorder("="))
+            categories[i] = saved["values"].astype(saved["values"].dtype.newbyteorder("="))
         elif len(saved["offsets"]):
             letters = saved["values"].tobytes()
             if not letters.isascii():
                 raise NotCompilable("XGBoost does not record categories faithfully unless they are ASCII")
-            known[i] = [letters[start:end].decode() for start, end in pairwise(saved["offsets"])]
+            categories[i] = [letters[start:end].decode() for start, end in pairwise(saved["offsets"])]
         elif learner["feature_types"][i] == "c":
             raise NotCompilable("the XGBoost model has a categorical feature without categories")
-    return known
+    return categories
 
 
 def _base(learner: dict[str, Any], link: Link) -> np.ndarray:
-    """The first guess, which XGBoost saves as a prediction, as scores."""
+    """The initial scores. XGBoost saves them with the link already applied."""
     settings = learner["learner_model_param"]
     guess = np.array(settings["base_score"].strip("[]").split(","), np.float32)
     with np.errstate(divide="ignore"):
@@ -186,7 +185,7 @@ def _base(learner: dict[str, Any], link: Link) -> np.ndarray:
     return np.broadcast_to(guess.astype(np.float32), scores)
 
 
-class XGBoost(Boosting):
+class XGBoost(BoosterFramework):
     kind = "xgboost"
 
     def features(self, model: Any) -> list[str] | None:
@@ -206,12 +205,12 @@ class XGBoost(Boosting):
 
     def guessed_fields(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
         is_leaf = trees.feature < 0
-        own = positions(trees.sizes)
+        position = positions(trees.sizes)
         values = trees.values[:, 0].astype(np.float32)
         conditions = np.nextafter(trees.threshold.astype(np.float32), np.float32(np.inf))
-        parents, splits = np.zeros(len(own), np.int64), np.flatnonzero(~is_leaf)
+        parents, splits = np.zeros(len(position), np.int64), np.flatnonzero(~is_leaf)
         for children in (trees.left, trees.right):
-            parents[splits - own[splits] + children[splits]] = own[splits]
+            parents[splits - position[splits] + children[splits]] = position[splits]
         fields = {
             b"base_weights[$d#L": values.astype(">f4"),
             b"default_left[$U#L": trees.missing_left.astype("u1"),
@@ -227,7 +226,7 @@ class XGBoost(Boosting):
                 yield label, count + array[end - size : end].tobytes()
 
     def compile(self, model: Any, builder: Builder, table: Table) -> Head:
-        name, booster, form = type(model).__name__, _booster(model), form_of(table)
+        name, booster, form = type(model).__name__, _booster(model), table.form
         if name not in CLASSES or not type(model).__module__.startswith("xgboost.") or booster is None:
             return super().compile(model, builder, table)
         if Form.STORED_ZEROS in form:
@@ -262,21 +261,21 @@ class XGBoost(Boosting):
         require_names(
             name, (key for key, value in parameters.items() if value is not None), known_names(model)
         )
-        known = _categories(learner)
-        plain = [i for i in range(len(columns)) if i not in known]
+        categories = _categories(learner)
+        plain = [i for i in range(len(columns)) if i not in categories]
         values = tuple(columns[i] for i in plain)
         if Form.SPARSE in form:  # what a sparse matrix leaves out is missing, not zero
             values = builder.add(Op.AS_MISSING, values, 0)
         values = as_float32(builder, values, takes_nan=True)
         marker = getattr(model, "missing", np.nan)
-        if marker is None or (known and marker == marker):
+        if marker is None or (categories and marker == marker):
             raise NotCompilable(f"{name} has missing={marker!r}")
         if marker == marker:
             values = builder.add(Op.AS_MISSING, values, np.float32(marker))
         for i, column in zip(plain, values, strict=True):
             columns[i] = column
         return Head(
-            tuple(read_categories(builder, columns, trees, known, unknown=REFUSE)),
+            tuple(read_categories(builder, columns, trees, categories, unknown=REFUSE)),
             base,
             trees,
             link,

@@ -1,4 +1,4 @@
-"""A model that is nothing but a program and the names of its inputs."""
+"""A loaded bundle: a program, and the names of its input columns."""
 
 from __future__ import annotations
 

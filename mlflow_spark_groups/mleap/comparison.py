@@ -61,9 +61,9 @@ def compare(found: Answers, expected: Answers, classify: bool, is_single: bool =
 
 def _require(agrees: np.ndarray, found: np.ndarray, expected: np.ndarray) -> None:
     if len(wrong := np.flatnonzero(~agrees)):
-        ours, theirs = (values[wrong[:1]].tolist()[0] for values in (found, expected))
+        in_bundle, in_model = (values[wrong[:1]].tolist()[0] for values in (found, expected))
         raise ScoringError(
             f"The bundle and the model disagree on {len(wrong):,} of {len(agrees):,} rows: on row {wrong[0]} "
-            f"the bundle gives {ours!r} and the model {theirs!r}. Nothing was uploaded. MLeap computes in "
+            f"the bundle gives {in_bundle!r} and the model {in_model!r}. Nothing was uploaded. MLeap computes in "
             "float64, so fit and check the model on float64 columns, or use log_model instead."
         )

@@ -44,7 +44,7 @@ def refusals_of(program: Program, columns: Mapping[str, int]) -> Refusals:
 
 
 def _is_precaution(step: Step, program: Program) -> bool:
-    """XGBoost and LightGBM take any number. Their programs overflow only to leave huge ones to the library."""
+    """Whether the step only hands huge numbers over to XGBoost or LightGBM, which do not refuse them."""
     if step.op == Op.TO_FLOAT32:
         return program.head.float32
     return step.op == Op.MULTIPLY and step.values[0] == 2.0**1000

@@ -127,7 +127,7 @@ def one_hot(builder: Builder, source: Columns, size: int, keep: bool, drop_last:
 
 
 def _codes_of(builder: Builder, column: int) -> np.ndarray | None:
-    """Every value that a column can hold, if a recent lookup made it. It only saves a step."""
+    """Every value that a column can hold, if a recent lookup made it. Then no check is needed."""
     end = builder.width
     for step in reversed(builder.steps[-256:]):
         end -= step.width

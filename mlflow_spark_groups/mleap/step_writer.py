@@ -118,7 +118,7 @@ class ColumnWriter:
         return self._vectors[columns]
 
     def _kind(self, column: int) -> tuple[str, int] | None:
-        """Neighbours of one kind are made by one node. Columns of no kind are made as scalars."""
+        """Adjacent columns with equal results share one vector node. None means that a scalar node is needed."""
         if column in self._blocks:
             return "block", self._blocks[column][0]
         if column in self._makers and (op := self._makers[column][0].op) <= Op.DIVIDE:

@@ -104,7 +104,7 @@ def _write_trees(nodes: Nodes, head: Head, trees: Trees, ports: _Ports) -> None:
     texts = _tree_texts(trees, as_counts=head.link == Link.SHARES)
 
     def boosted(op: str, score: int, scale: float, outputs: dict[str, str], **extra: Any) -> None:
-        members = [text for text, own in zip(texts, trees.outputs, strict=True) if own == score]
+        members = [text for text, output in zip(texts, trees.outputs, strict=True) if output == score]
         if head.base[score] or not members:  # MLeap's boosted trees have no intercept
             members.insert(0, _leaf([float(head.base[score])]))
         weights = [scale / head.divisor] * len(members)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, NotCompilable, Op, Require
-from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import FilledText, Form, output
+from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import FilledText
 
 _NO_COLUMN = -1  # the code that one-hot encodes as zeros
 
@@ -37,19 +37,19 @@ def look_up(
     return builder.lookup(int(column), list(table), list(table.values()), missing, unknown)
 
 
-def _categories(encoder: Any, feature: int) -> list[Any]:
+def _categories(encoder: OneHotEncoder | OrdinalEncoder, feature: int) -> list[Any]:
     categories = encoder.categories_[feature]
     if categories.dtype.kind in "mM":  # tolist would give bare integers
         raise NotCompilable(f"{type(encoder).__name__} has dates or durations as categories")
     return categories.tolist()
 
 
-def _grouping(encoder: Any, feature: int) -> np.ndarray | None:
+def _grouping(encoder: OneHotEncoder | OrdinalEncoder, feature: int) -> np.ndarray | None:
     """Each category's code, if the infrequent ones share the last."""
     return encoder._default_to_infrequent_mappings[feature] if encoder._infrequent_enabled else None
 
 
-def _form(encoder: Any) -> Form:
+def _form(encoder: OneHotEncoder | OrdinalEncoder) -> Form:
     dtype = np.dtype(encoder.dtype)
     if dtype.kind in "iub":
         return Form.MIXED
@@ -58,7 +58,7 @@ def _form(encoder: Any) -> Form:
     return Form.FLOATS | (Form.DOUBLES if dtype == np.float64 else Form.SINGLES)
 
 
-def _one_hot(encoder: Any, builder: Builder, table: Table) -> Table:
+def one_hot(encoder: OneHotEncoder, builder: Builder, table: Table) -> Table:
     made: list[int] = []
     dropped = encoder._drop_idx_after_grouping
     for i, column in enumerate(table.columns):
@@ -75,10 +75,10 @@ def _one_hot(encoder: Any, builder: Builder, table: Table) -> Table:
             unknown = _NO_COLUMN
         code = look_up(builder, column, categories, place[codes].tolist(), unknown, unknown)
         made += builder.add(Op.ONE_HOT, [code], flag=int(place.max()) + 1)
-    return output(tuple(made), _form(encoder) | (Form.SPARSE if encoder.sparse_output else Form.PLAIN))
+    return Table(tuple(made), None, _form(encoder) | (Form.SPARSE if encoder.sparse_output else Form.PLAIN))
 
 
-def _ordinal(encoder: Any, builder: Builder, table: Table) -> Table:
+def ordinal(encoder: OrdinalEncoder, builder: Builder, table: Table) -> Table:
     made, form = [], _form(encoder)
     unknown = REFUSE
     if encoder.handle_unknown == "use_encoded_value":
@@ -91,10 +91,4 @@ def _ordinal(encoder: Any, builder: Builder, table: Table) -> Table:
         if i in encoder._missing_indices:
             codes[encoder._missing_indices[i]] = encoder.encoded_missing_value
         made.append(look_up(builder, column, categories, codes.tolist(), unknown, unknown))
-    return output(tuple(made), form)
-
-
-STEPS: dict[str, Callable[[Any, Builder, Table], Table]] = {
-    "OneHotEncoder": _one_hot,
-    "OrdinalEncoder": _ordinal,
-}
+    return Table(tuple(made), None, form)

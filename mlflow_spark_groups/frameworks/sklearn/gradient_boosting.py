@@ -22,20 +22,10 @@ _LINKS = {
     "MultinomialLogit": Link.SOFTMAX,
 }
 _PREDICTOR = {"nodes", "binned_left_cat_bitsets", "raw_left_cat_bitsets"}
-_NODE_FIELDS = {
-    *(
-        "value",
-        "count",
-        "feature_idx",
-        "num_threshold",
-        "missing_go_to_left",
-        "left",
-        "right",
-        "gain",
-        "depth",
-    ),
-    *("is_leaf", "bin_threshold", "is_categorical", "bitset_idx"),
-}
+_NODE_FIELDS = """
+    value count feature_idx num_threshold missing_go_to_left left right gain depth is_leaf bin_threshold
+    is_categorical bitset_idx
+""".split()  # noqa: SIM905
 _RAREST_CLASS = 1e-6  # scikit-learn clips smaller shares, at a bound that depends on its release
 
 
@@ -54,7 +44,7 @@ def _link_and_classes(model: Any) -> tuple[Link, tuple[Any, ...]]:
     return _LINKS[type(model._loss.link).__name__], classes
 
 
-def _first_guess(model: Any) -> np.ndarray:
+def _initial_scores(model: Any) -> np.ndarray:
     if isinstance(model.init_, str):  # "zero"
         return np.zeros(model.estimators_.shape[1])
     if model.init is not None:
@@ -73,8 +63,8 @@ def _gradient(model: Any, builder: Builder, table: Table) -> Head:
     if rate < 1e-100:
         raise NotCompilable(f"{type(model).__name__} has learning_rate={rate}")
     trees = join_trees(model.estimators_.ravel())._replace(outputs=np.tile(np.arange(scores), rounds))
-    # The rate goes in the divisor, so that the leaves stay the estimator's own and are stored once.
-    base, gain = _first_guess(model), 2 * rate if model.loss == "exponential" else rate
+    # The rate goes in the divisor, so that the leaves equal the estimator's and need not be stored twice.
+    base, gain = _initial_scores(model), 2 * rate if model.loss == "exponential" else rate
     largest = np.abs(base).max() + rounds * rate * np.abs(trees.values).max()
     return Head(
         as_float32(builder, numbers(model, table), takes_nan=False),
@@ -100,11 +90,11 @@ def _histogram(model: Any, builder: Builder, table: Table) -> Head:
     predictors = [predictor for stage in model._predictors for predictor in stage]
     nodes = np.frombuffer(b"".join(predictor.nodes for predictor in predictors), predictors[0].nodes.dtype)
     require_names("a tree", vars(predictors[0]), _PREDICTOR)
-    require_names("a tree's node", nodes.dtype.names or (), _NODE_FIELDS)
+    require_names("a tree's node", nodes.dtype.names or (), set(_NODE_FIELDS))
     sizes = np.array([len(predictor.nodes) for predictor in predictors])
     is_leaf = nodes["is_leaf"] > 0
     by_category = np.flatnonzero((nodes["is_categorical"] > 0) & ~is_leaf)
-    owners = np.searchsorted(np.cumsum(sizes), by_category, side="right")
+    tree_of_node = np.searchsorted(np.cumsum(sizes), by_category, side="right")
     trees = Trees(
         sizes,
         outputs=np.arange(len(sizes)) % model.n_trees_per_iteration_,
@@ -115,8 +105,8 @@ def _histogram(model: Any, builder: Builder, table: Table) -> Head:
         missing_left=nodes["missing_go_to_left"],
         values=nodes["value"][:, None],
         categories={
-            int(node): set_bits(predictors[owner].raw_left_cat_bitsets[nodes["bitset_idx"][node]])
-            for node, owner in zip(by_category, owners, strict=True)
+            int(node): set_bits(predictors[tree].raw_left_cat_bitsets[nodes["bitset_idx"][node]])
+            for node, tree in zip(by_category, tree_of_node, strict=True)
         },
     )
     return Head(numbers(model, table), model._baseline_prediction.ravel(), trees, link, classes)

@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.impute import SimpleImputer
 
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Require, Rounding
-from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import (
-    FilledText,
-    Form,
-    form_of,
-    numbers,
-    operands,
-    output,
-)
+from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import FilledText, numbers, operands
 
 
-def _fill_numbers(imputer: Any, builder: Builder, table: Table, kept: np.ndarray, marked: Any) -> Table:
+def _fill_numbers(
+    imputer: SimpleImputer, builder: Builder, table: Table, kept: np.ndarray, marked: list[int]
+) -> Table:
     columns = operands(imputer, builder, table)
-    form = form_of(table) & (Form.FLOATS | Form.DOUBLES)
+    form = table.form & (Form.FLOATS | Form.DOUBLES)
     builder.require(columns, Require.NOT_INFINITE)
     fills = np.zeros(len(columns))
     fills[kept] = imputer.statistics_[kept].astype(getattr(imputer, "_fill_dtype", np.float64))
-    # The columns that it drops are filled too, since they have a say in the dtype.
+    # The columns that it drops are filled too, because their dtypes affect the result's.
     filled = builder.add(Op.FILL, columns, fills, Rounding.RESULT)
     made = tuple(filled[i] for i in kept)
-    if len(marked):
+    if marked:
         made += builder.add(Op.IS_MISSING, [columns[i] for i in marked])
         form |= Form.MIXED
-    return output(made, form | Form.FLOATS if imputer.strategy in ("mean", "median") else form)
+    return Table(made, None, form | Form.FLOATS if imputer.strategy in ("mean", "median") else form)
 
 
-def _fill_objects(imputer: Any, builder: Builder, table: Table, kept: np.ndarray, marked: Any) -> Table:
+def _fill_objects(
+    imputer: SimpleImputer, builder: Builder, table: Table, kept: np.ndarray, marked: list[int]
+) -> Table:
     columns, fills = numbers(imputer, table), imputer.statistics_
     made: list[int] = []
     for i in kept:
@@ -50,25 +46,22 @@ def _fill_objects(imputer: Any, builder: Builder, table: Table, kept: np.ndarray
     for i in marked:
         keys = [""] if isinstance(fills[i], str) else []  # a lookup reads text only if it has a word
         made.append(builder.lookup(columns[i], keys, [0] * len(keys), missing=1, unknown=0))
-    return output(tuple(made), Form.FLOATS | Form.DOUBLES)
+    return Table(tuple(made), None, Form.FLOATS | Form.DOUBLES)
 
 
-def _impute(imputer: Any, builder: Builder, table: Table) -> Table:
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and np.isnan(value)
+
+
+def impute(imputer: SimpleImputer, builder: Builder, table: Table) -> Table:
     marker, fills = imputer.missing_values, imputer.statistics_
-    if marker is not pd.NA and not (isinstance(marker, float) and np.isnan(marker)):
+    if marker is not pd.NA and not _is_nan(marker):
         raise NotCompilable(f"SimpleImputer has missing_values={marker!r}")
-    if Form.SPARSE in form_of(table):
+    if Form.SPARSE in table.form:
         raise NotCompilable("SimpleImputer follows a step with sparse output")
-    if (
-        imputer.strategy == "constant"
-        and isinstance(imputer.fill_value, float)
-        and np.isnan(imputer.fill_value)
-    ):
+    if imputer.strategy == "constant" and _is_nan(imputer.fill_value):
         raise NotCompilable("SimpleImputer has fill_value=nan")
     kept = np.flatnonzero((fills == fills) | imputer.keep_empty_features)
-    marked = imputer.indicator_.features_ if imputer.add_indicator else ()
+    marked = imputer.indicator_.features_.tolist() if imputer.add_indicator else []
     fill = _fill_objects if imputer._fit_dtype.kind == "O" else _fill_numbers
     return fill(imputer, builder, table, kept, marked)
-
-
-STEPS: dict[str, Callable[[Any, Builder, Table], Table]] = {"SimpleImputer": _impute}

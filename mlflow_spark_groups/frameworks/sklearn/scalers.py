@@ -7,11 +7,11 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
 from mlflow_spark_groups.compiled.program import Builder, Columns, Op, Require, Rounding
-from mlflow_spark_groups.frameworks.base import Table
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of, operands, output
+from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import operands
 
 
 @cache
@@ -31,14 +31,14 @@ def _clip(builder: Builder, columns: Columns, low: float, high: float) -> Column
     return builder.add(Op.AT_MOST, builder.add(Op.AT_LEAST, columns, low, Rounding.BOTH), high, Rounding.BOTH)
 
 
-def _standard(scaler: Any, builder: Builder, columns: Columns, sparse: bool) -> Columns:
+def _standard(scaler: StandardScaler, builder: Builder, columns: Columns, sparse: bool) -> Columns:
     rounding = _standard_rounding()
     if scaler.with_mean:
         columns = builder.add(Op.SUBTRACT, columns, scaler.mean_, rounding)
     return _divide(builder, columns, scaler.scale_, rounding, sparse) if scaler.with_std else columns
 
 
-def _robust(scaler: Any, builder: Builder, columns: Columns, sparse: bool) -> Columns:
+def _robust(scaler: RobustScaler, builder: Builder, columns: Columns, sparse: bool) -> Columns:
     if scaler.with_centering and not sparse:
         columns = builder.add(Op.SUBTRACT, columns, scaler.center_, Rounding.RESULT)
     if scaler.with_scaling:
@@ -46,23 +46,23 @@ def _robust(scaler: Any, builder: Builder, columns: Columns, sparse: bool) -> Co
     return columns
 
 
-def _min_max(scaler: Any, builder: Builder, columns: Columns, sparse: bool) -> Columns:
+def _min_max(scaler: MinMaxScaler, builder: Builder, columns: Columns, sparse: bool) -> Columns:
     columns = builder.add(Op.MULTIPLY, columns, scaler.scale_, Rounding.RESULT)
     columns = builder.add(Op.ADD, columns, scaler.min_, Rounding.RESULT)
     return _clip(builder, columns, *scaler.feature_range) if scaler.clip else columns
 
 
-def _max_abs(scaler: Any, builder: Builder, columns: Columns, sparse: bool) -> Columns:
+def _max_abs(scaler: MaxAbsScaler, builder: Builder, columns: Columns, sparse: bool) -> Columns:
     columns = _divide(builder, columns, scaler.scale_, Rounding.RESULT, sparse)
     return _clip(builder, columns, -1, 1) if getattr(scaler, "clip", False) else columns
 
 
 def _scale(arithmetic: Callable[..., Columns], scaler: Any, builder: Builder, table: Table) -> Table:
-    form, columns = form_of(table), operands(scaler, builder, table)
+    form, columns = table.form, operands(scaler, builder, table)
     sparse = Form.SPARSE in form
     builder.require(columns, Require.NOT_INFINITE)
     form = form & (Form.SPARSE | Form.DOUBLES) | Form.FLOATS | (Form.STORED_ZEROS if sparse else Form.PLAIN)
-    return output(arithmetic(scaler, builder, columns, sparse), form)
+    return Table(arithmetic(scaler, builder, columns, sparse), None, form)
 
 
 STEPS: dict[str, Callable[[Any, Builder, Table], Table]] = {

@@ -1,4 +1,4 @@
-"""What a compiled model stores beside its program, so that no array is stored twice.
+"""A compiled scikit-learn model as bytes, without the arrays that its program already holds.
 
 The model is pickled with its arrays kept out of the stream. An array that the program's numbers already
 hold becomes a reference to them, and scikit-learn's trees are rebuilt from the program's trees and the
@@ -33,6 +33,7 @@ _LAYOUTS = {
     WIDE_NODES: np.dtype([*_SPLIT, ("left_cat_bitset", "<u4", 8), *_REST, ("split_kind", "i1")], align=True),
 }
 _SOURCES = {layout: source for source, layout in _LAYOUTS.items()}
+NODE_FIELDS = set(_LAYOUTS[WIDE_NODES].names or ())
 _UNDEFINED = -2  # scikit-learn's feature and threshold at a leaf
 _LARGEST_SEARCH = 1 << 20
 # Columns of a node's statistics.
@@ -109,7 +110,7 @@ def _leaf_guess(trees: Trees) -> np.ndarray:
 
 
 def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> bytes | None:
-    """The bits in which the nodes' statistics differ from a guess, or None if these are other trees."""
+    """The nodes' statistics XORed with a guess at them, or None if these are not the program's trees."""
     if not node_arrays or len(node_arrays) != flat.code[TREES]:
         return None
     trees = trees_of(flat)
@@ -122,13 +123,13 @@ def _pack_trees(node_arrays: list[Any], value_arrays: list[Any], flat: Flat) -> 
         np.array_equal(nodes[name], part) for name, part in _structure(trees, is_wide)
     ):
         return None
-    known = (nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"])
-    statistics = np.column_stack([*known, values.reshape(trees.values.shape)])
+    recorded = (nodes["n_node_samples"], nodes["weighted_n_node_samples"], nodes["impurity"])
+    statistics = np.column_stack([*recorded, values.reshape(trees.values.shape)])
     guess, splits = _leaf_guess(trees), np.flatnonzero(trees.feature >= 0)
     left, right = _children(trees)
     guess[splits] = _merge(statistics[left[splits]], statistics[right[splits]])
     difference = statistics.view(np.uint64) ^ guess.view(np.uint64)
-    # Leaves apart from splits and byte by byte, so that the zeros lie together.
+    # Leaves come first and the bytes are transposed, which puts the zeros together for the compressor.
     order = np.argsort(trees.feature >= 0, kind="stable")
     planes = list(difference[order].view(np.uint8).T)
     if is_wide:  # at a leaf, these two depend on how the tree was grown

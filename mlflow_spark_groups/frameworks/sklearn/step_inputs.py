@@ -1,47 +1,18 @@
-"""What is known of the array that one step of a pipeline hands to the next."""
+"""Checks on the columns that a pipeline's step receives."""
 
 from __future__ import annotations
 
-from enum import Flag, auto
 from typing import Any
 
 from mlflow_spark_groups.compiled.program import Builder, Columns, NotCompilable, Require
-from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.base import Form, Table
 from mlflow_spark_groups.frameworks.known import require_known
-
-
-class Form(Flag):
-    """Traits of an array that change what the next step computes from the same values."""
-
-    PLAIN = 0
-    SPARSE = auto()
-    STORED_ZEROS = auto()  # sparse, but a zero may be stored rather than left out
-    FLOATS = auto()  # not integers, whatever the inputs are
-    DOUBLES = auto()  # has a float64 column, whatever the inputs are
-    SINGLES = auto()  # has a float32 column, whatever the inputs are
-    MIXED = auto()  # its dtype comes from NumPy's and pandas' rules for joining columns
-
-
-class Output(Table):
-    """A step's result. Later steps select from it by position, so it needs no names."""
-
-    form: Form
 
 
 class FilledText(int):
     """A column of text whose nulls stand for ``word``. The encoder that reads it applies the fill."""
 
     word: str
-
-
-def output(columns: Columns, form: Form) -> Table:
-    table = Output(columns, None)
-    table.form = form
-    return table
-
-
-def form_of(table: Table) -> Form:
-    return table.form if isinstance(table, Output) else Form.PLAIN
 
 
 def check_fit(step: Any, table: Table) -> None:
@@ -65,7 +36,7 @@ def numbers(step: Any, table: Table) -> Columns:
 
 def operands(step: Any, builder: Builder, table: Table) -> Columns:
     """The columns, for a step whose arithmetic is in float32 if its array is."""
-    form = form_of(table)
+    form = table.form
     if Form.DOUBLES not in form:
         if Form.SINGLES in form:
             raise NotCompilable(f"{type(step).__name__} follows an encoder with dtype=float32")

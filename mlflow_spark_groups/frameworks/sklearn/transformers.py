@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from sklearn.compose import ColumnTransformer
+from sklearn.preprocessing import FunctionTransformer
+
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Rounding
-from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.base import Form, Table
 from mlflow_spark_groups.frameworks.known import require_known
 from mlflow_spark_groups.frameworks.sklearn import encoders, imputer, scalers
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, check_fit, form_of, operands, output
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit, operands
 
 
 def compile_transformers(steps: Iterable[tuple[str, Any]], builder: Builder, table: Table) -> Table:
@@ -32,33 +35,31 @@ def compile_transformer(step: Any, builder: Builder, table: Table) -> Table:
     return STEPS[kind.__name__](step, builder, table)
 
 
-def _pipeline(pipeline: Any, builder: Builder, table: Table) -> Table:
-    return compile_transformers(pipeline.steps, builder, table)
-
-
-def _identity(step: Any, builder: Builder, table: Table) -> Table:
+def _identity(step: FunctionTransformer, builder: Builder, table: Table) -> Table:
     """What "passthrough" becomes in a fitted ColumnTransformer."""
     if step.func is not None or step.validate:
         raise NotCompilable("FunctionTransformer runs a Python function")
     return table
 
 
-def _select(joiner: Any, table: Table, positions: list[int]) -> Table:
+def _select(joiner: ColumnTransformer, table: Table, positions: list[int]) -> Table:
     columns = tuple(table.columns[i] for i in positions)
     if table.names is not None and hasattr(joiner, "feature_names_in_"):
         return Table(columns, tuple(table.names[i] for i in positions))
     # Columns taken from an array have the dtype of the whole.
-    return output(columns, form_of(table) & ~(Form.DOUBLES | Form.FLOATS) | Form.MIXED)
+    return Table(columns, None, table.form & ~(Form.DOUBLES | Form.FLOATS) | Form.MIXED)
 
 
-def _weigh(joiner: Any, builder: Builder, part: Table, weight: Any) -> Table:
-    form = form_of(part)
+def _weigh(joiner: ColumnTransformer, builder: Builder, part: Table, weight: float) -> Table:
+    form = part.form
     if type(weight) is not float and not (type(weight) is int and Form.FLOATS in form):
         raise NotCompilable(f"ColumnTransformer has the weight {weight!r}, which is not a Python float")
     if Form.FLOATS not in form:  # a frame, in which each column keeps a dtype of its own
-        part = output(part.columns, form | Form.MIXED)
+        part = Table(part.columns, None, form | Form.MIXED)
     columns = builder.add(Op.MULTIPLY, operands(joiner, builder, part), weight, Rounding.BOTH)
-    return output(columns, form | Form.FLOATS | (Form.STORED_ZEROS if Form.SPARSE in form else Form.PLAIN))
+    return Table(
+        columns, None, form | Form.FLOATS | (Form.STORED_ZEROS if Form.SPARSE in form else Form.PLAIN)
+    )
 
 
 def _edits_input(step: Any) -> bool:
@@ -66,7 +67,7 @@ def _edits_input(step: Any) -> bool:
     return getattr(step, "copy", True) is False or any(map(_edits_input, inner))
 
 
-def _columns(joiner: Any, builder: Builder, table: Table) -> Table:
+def _columns(joiner: ColumnTransformer, builder: Builder, table: Table) -> Table:
     columns: list[int] = []
     form, weights = Form.MIXED, joiner.transformer_weights or {}
     parts = [
@@ -82,16 +83,17 @@ def _columns(joiner: Any, builder: Builder, table: Table) -> Table:
         if weights.get(name) is not None:
             part = _weigh(joiner, builder, part, weights[name])
         columns += part.columns
-        form |= form_of(part) if part.columns else form_of(part) & Form.SINGLES
+        form |= part.form if part.columns else part.form & Form.SINGLES
     form = form | Form.SPARSE if joiner.sparse_output_ else form & ~(Form.SPARSE | Form.STORED_ZEROS)
-    return output(tuple(columns), form)
+    return Table(tuple(columns), None, form)
 
 
 STEPS: dict[str, Callable[[Any, Builder, Table], Table]] = {
     **scalers.STEPS,
-    **imputer.STEPS,
-    **encoders.STEPS,
-    "Pipeline": _pipeline,
+    "SimpleImputer": imputer.impute,
+    "OneHotEncoder": encoders.one_hot,
+    "OrdinalEncoder": encoders.ordinal,
+    "Pipeline": lambda pipeline, builder, table: compile_transformers(pipeline.steps, builder, table),
     "FunctionTransformer": _identity,
     "ColumnTransformer": _columns,
 }

@@ -19,23 +19,12 @@ from mlflow_spark_groups.compiled.program import (
     Require,
     Trees,
 )
-from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.base import Form, Table
 from mlflow_spark_groups.frameworks.known import require_known, require_names
-from mlflow_spark_groups.frameworks.sklearn.step_inputs import Form, form_of, numbers
+from mlflow_spark_groups.frameworks.sklearn.serialization import NODE_FIELDS
+from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 
 _STATE = {"max_depth", "node_count", "nodes", "values"}
-_NODE_FIELDS = {
-    *(
-        "left_child",
-        "right_child",
-        "feature",
-        "threshold",
-        "missing_go_to_left",
-        "impurity",
-        "n_node_samples",
-    ),
-    *("weighted_n_node_samples", "split_kind", "left_cat_bitset"),
-}
 
 
 def join_trees(estimators: Sequence[Any]) -> Trees:
@@ -44,7 +33,7 @@ def join_trees(estimators: Sequence[Any]) -> Trees:
     nodes = np.frombuffer(b"".join(state["nodes"] for state in states), states[0]["nodes"].dtype)
     require_known(first := estimators[0])
     require_names("a tree", states[0], _STATE)
-    require_names("a tree's node", fields := nodes.dtype.names or (), _NODE_FIELDS)
+    require_names("a tree's node", fields := nodes.dtype.names or (), NODE_FIELDS)
     if getattr(first, "is_categorical_", None) is not None:
         raise NotCompilable("the trees have categorical features")
     if "split_kind" in fields and nodes["split_kind"][nodes["left_child"] >= 0].any():
@@ -81,7 +70,7 @@ def _forest(model: Any, builder: Builder, table: Table) -> Head:
     criterion = first.criterion if isinstance(first.criterion, str) else None
     kind: type = type(first)
     takes_nan = first.monotonic_cst is None and _takes_nan(kind, criterion, first.splitter)
-    takes_nan &= Form.SPARSE not in form_of(table)
+    takes_nan &= Form.SPARSE not in table.form
     trees = join_trees(members)
     return Head(
         as_float32(builder, numbers(model, table), takes_nan),

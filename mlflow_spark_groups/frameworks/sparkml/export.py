@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pyspark.ml import PipelineModel
+from pyspark.ml import PipelineModel, Transformer
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import Vectors
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.compiled.program import NotCompilable
@@ -32,7 +32,7 @@ from mlflow_spark_groups.mleap.stages import link
 from mlflow_spark_groups.mleap.writer import write
 
 
-def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:
+def check_spark_model(model: Transformer, data: DataFrame | pd.DataFrame, target: str | None) -> Checked:
     parts = members(model)
     predictor = next((part for part in reversed(parts) if part.hasParam("predictionCol")), None)
     if predictor is None or hasattr(model, "fit"):
@@ -61,7 +61,9 @@ def check_spark_model(model: Any, data: Any, target: str | None) -> Checked:
     return Checked(zipped, classify, expected.predicted, comparison.column(rows, target))
 
 
-def _through_jars(model: Any, predictor: Any, df: Any, target: str | None, reason: str) -> Checked:
+def _through_jars(
+    model: PipelineModel, predictor: Transformer, df: DataFrame, target: str | None, reason: str
+) -> Checked:
     output, probability = predictor.getPredictionCol(), _probability_column(predictor)
     target = _as_predicted(target, model.stages, predictor)
     transformed = model.transform(df)
@@ -84,11 +86,11 @@ def _through_jars(model: Any, predictor: Any, df: Any, target: str | None, reaso
     return Checked(zipped, classify, expected.predicted, comparison.column(rows, target and carried[target]))
 
 
-def _probability_column(predictor: Any) -> str | None:
+def _probability_column(predictor: Transformer) -> str | None:
     return (predictor.hasParam("probabilityCol") and predictor.getProbabilityCol()) or None
 
 
-def _as_predicted(target: str | None, parts: list[Any], predictor: Any) -> str | None:
+def _as_predicted(target: str | None, parts: list[Transformer], predictor: Transformer) -> str | None:
     """A model that predicts a label's index is measured against that index."""
     indexed = predictor.hasParam("labelCol") and label_indexer(parts, predictor.getLabelCol())
     return predictor.getLabelCol() if indexed and indexed[0] == target else target
@@ -98,7 +100,7 @@ def _answers(rows: pd.DataFrame, output: str, probability: str | None) -> Answer
     return Answers(rows[output].to_numpy(), np.stack(rows[probability].tolist()) if probability else None)
 
 
-def _collect(df: Any, names: Iterable[str | None], given: int) -> pd.DataFrame:
+def _collect(df: DataFrame, names: Iterable[str | None], given: int) -> pd.DataFrame:
     types, columns = dict(df.dtypes), []
     for name in dict.fromkeys(filter(None, names)):
         column = df[quoted(name)]
@@ -112,7 +114,7 @@ def _collect(df: Any, names: Iterable[str | None], given: int) -> pd.DataFrame:
     return rows
 
 
-def _to_spark(rows: pd.DataFrame) -> Any:
+def _to_spark(rows: pd.DataFrame) -> DataFrame:
     def cell(value: Any) -> Any:
         return Vectors.dense(value) if isinstance(value, list | np.ndarray) else value
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pyspark.ml import PipelineModel
+from pyspark.ml import Estimator, Model, PipelineModel
 from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.functions import array_to_vector
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from mlflow_spark_groups.columns.column import Column, names
@@ -34,7 +35,7 @@ def feature(place: int) -> str:
 
 
 class Fit(NamedTuple):
-    model: Any  # Spark's
+    model: Model
     bundle: Bundle
     params: dict[str, Any] | None  # that a search chose
 
@@ -43,7 +44,7 @@ class Recipe:
     """Raises ``InputError`` for an estimator that no group could be fitted with."""
 
     def __init__(
-        self, estimator: Any, features: Sequence[Column], target: str, weighted: bool, seed: int
+        self, estimator: Estimator, features: Sequence[Column], target: str, weighted: bool, seed: int
     ) -> None:
         self._estimator, self._features, self._target = estimator, features, target
         parts = pipelines.members(estimator)
@@ -86,7 +87,7 @@ class Recipe:
             if self._assembler or column.name in read
         }
 
-    def _inputs(self, rows: Any) -> Any:
+    def _inputs(self, rows: DataFrame) -> DataFrame:
         def value(place: int) -> Any:
             column = F.col(feature(place))
             return array_to_vector(column) if self._features[place].width else column
@@ -95,7 +96,7 @@ class Recipe:
         inputs = rows.select(*chosen, *(name for name in (TRUTH, WEIGHT) if name in rows.columns))
         return self._assembler.transform(inputs) if self._assembler else inputs
 
-    def fit(self, rows: Any) -> Fit:
+    def fit(self, rows: DataFrame) -> Fit:
         inputs, label, classes = self._inputs(rows), self._predictor.getLabelCol(), []
         if self._indexes_label:
             inputs = inputs.withColumn(self._target, F.col(TRUTH))
@@ -114,7 +115,7 @@ class Recipe:
             classes = self._indexed_labels(model, dict(rows.dtypes)[TRUTH])
         return Fit(model, self._bundle(model, dict(inputs.dtypes), classes), _chosen(model))
 
-    def _indexed_labels(self, model: Any, kind: str) -> list[Any]:
+    def _indexed_labels(self, model: Model, kind: str) -> list[Any]:
         indexed = pipelines.label_indexer(pipelines.members(model), self._predictor.getLabelCol())
         if not indexed or indexed[0] != self._target or not self.classifies:
             raise ValueError(
@@ -122,24 +123,28 @@ class Recipe:
             )
         return list(map(_PARSERS.get(kind, float), indexed[1]))
 
-    def _bundle(self, model: Any, types: dict[str, str], classes: list[Any]) -> Bundle:
-        own = {name: self._features[place] for place, name in self._names.items()}
-        schema = pipelines.Schema(types, {name: column.width for name, column in own.items() if column.width})
+    def _bundle(self, model: Model, types: dict[str, str], classes: list[Any]) -> Bundle:
+        features = {name: self._features[place] for place, name in self._names.items()}
+        schema = pipelines.Schema(
+            types, {name: column.width for name, column in features.items() if column.width}
+        )
         whole = PipelineModel([self._assembler, model]) if self._assembler else model
         linked = stages.link(pipelines.stages_of(whole, schema))
-        linked = linked.reading_numbers([name for name, column in own.items() if column.type != "string"])
+        linked = linked.reading_numbers(
+            [name for name, column in features.items() if column.type != "string"]
+        )
         head = stages.relabel(linked.program.head, classes) if classes else linked.program.head
-        columns = {own[name].name: width for name, width in linked.columns.items()}
+        columns = {features[name].name: width for name, width in linked.columns.items()}
         return Bundle(replace(linked.program, head=head), columns)
 
-    def predict(self, fit: Fit, rows: Any) -> Any:
+    def predict(self, fit: Fit, rows: DataFrame) -> DataFrame:
         """The truth, any weight and, last, Spark's own prediction: a value, or the index of a class."""
         kept = [name for name in (TRUTH, WEIGHT) if name in rows.columns]
         scored = fit.model.transform(self._inputs(rows))
         return scored.select(*kept, quoted(self._predictor.getPredictionCol()))
 
 
-def _chosen(model: Any) -> dict[str, Any] | None:
+def _chosen(model: Model) -> dict[str, Any] | None:
     if not hasattr(model, "bestModel"):
         return None
     scores = model.avgMetrics if hasattr(model, "avgMetrics") else model.validationMetrics

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,10 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.mleap import forests, stages
 from mlflow_spark_groups.mleap.stages import Stage
+
+if TYPE_CHECKING:  # a pack of Spark ML models loads without pyspark
+    from pyspark.ml import feature as ml
+    from pyspark.sql import DataFrame
 
 INTEGERS = ("tinyint", "smallint", "int", "bigint")
 UNKNOWN = "unknown"  # as a column's type
@@ -31,7 +35,7 @@ class Schema:
     takes_nan: set[str] = field(default_factory=set)  # columns that a stage reads with handleInvalid="keep"
 
     @classmethod
-    def of(cls, df: Any) -> Schema:
+    def of(cls, df: DataFrame) -> Schema:
         types, widths = dict(df.dtypes), {}
         for name in types:
             if types[name] == "vector":
@@ -137,13 +141,13 @@ def _keeps(stage: Any) -> bool:
     return stage.getHandleInvalid() == "keep"
 
 
-def _size_hint(hint: Any, schema: Schema) -> Iterator[Stage]:
+def _size_hint(hint: ml.VectorSizeHint, schema: Schema) -> Iterator[Stage]:
     name = hint.getInputCol()
     schema.widths[name] = hint.getSize()
     yield Stage("VectorSizeHint", [(name, hint.getSize())], name, lambda _, columns: columns)
 
 
-def _assembler(assembler: Any, schema: Schema) -> Iterator[Stage]:
+def _assembler(assembler: ml.VectorAssembler, schema: Schema) -> Iterator[Stage]:
     inputs = [(name, schema.widths.get(name, 0)) for name in assembler.getInputCols()]
 
     def apply(builder: Builder, *parts: Columns) -> Columns:
@@ -157,26 +161,26 @@ def _assembler(assembler: Any, schema: Schema) -> Iterator[Stage]:
     yield Stage("VectorAssembler", inputs, assembler.getOutputCol(), apply)
 
 
-def _standard_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+def _standard_scaler(scaler: ml.StandardScalerModel, schema: Schema) -> Iterator[Stage]:
     mean = scaler.mean.toArray() if scaler.getWithMean() else None
     std = scaler.std.toArray() if scaler.getWithStd() else None
     yield _step(scaler, len(scaler.std), partial(stages.standardize, mean=mean, std=std))
 
 
-def _robust_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+def _robust_scaler(scaler: ml.RobustScalerModel, schema: Schema) -> Iterator[Stage]:
     median = scaler.median.toArray() if scaler.getWithCentering() else None
     spread = scaler.range.toArray() if scaler.getWithScaling() else None
     yield _step(scaler, len(scaler.range), partial(stages.standardize, mean=median, std=spread))
 
 
-def _max_abs_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+def _max_abs_scaler(scaler: ml.MaxAbsScalerModel, schema: Schema) -> Iterator[Stage]:
     largest = scaler.maxAbs.toArray()
     yield _step(
         scaler, len(largest), partial(stages.standardize, mean=None, std=np.where(largest, largest, 1))
     )
 
 
-def _min_max_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
+def _min_max_scaler(scaler: ml.MinMaxScalerModel, schema: Schema) -> Iterator[Stage]:
     least, low, high = scaler.originalMin.toArray(), scaler.getMin(), scaler.getMax()
     spread = scaler.originalMax.toArray() - least
 
@@ -188,7 +192,7 @@ def _min_max_scaler(scaler: Any, schema: Schema) -> Iterator[Stage]:
     yield _step(scaler, len(least), apply)
 
 
-def _imputer(imputer: Any, schema: Schema) -> Iterator[Stage]:
+def _imputer(imputer: ml.ImputerModel, schema: Schema) -> Iterator[Stage]:
     surrogates = cache(lambda: imputer.surrogateDF.first())  # a Spark job
 
     marker = imputer.getMissingValue()
@@ -220,24 +224,24 @@ def _cast(surrogate: float, kind: str, name: str) -> float:
     return whole if kind in INTEGERS else single if kind == "float" else surrogate
 
 
-def _string_indexer(indexer: Any, schema: Schema) -> Iterator[Stage]:
+def _string_indexer(indexer: ml.StringIndexerModel, schema: Schema) -> Iterator[Stage]:
     for place, labels in enumerate(indexer.labelsArray):
         apply = partial(stages.index, keys=list(labels), codes=range(len(labels)), keep=_keeps(indexer))
         yield _step(indexer, 0, apply, place)
 
 
-def _vector_indexer(indexer: Any, schema: Schema) -> Iterator[Stage]:
+def _vector_indexer(indexer: ml.VectorIndexerModel, schema: Schema) -> Iterator[Stage]:
     apply = partial(stages.index_vector, maps=jvm.category_maps(indexer), keep=_keeps(indexer))
     yield _step(indexer, indexer.numFeatures, apply)
 
 
-def _one_hot(encoder: Any, schema: Schema) -> Iterator[Stage]:
+def _one_hot(encoder: ml.OneHotEncoderModel, schema: Schema) -> Iterator[Stage]:
     for place, size in enumerate(encoder.categorySizes):
         apply = partial(stages.one_hot, size=size, keep=_keeps(encoder), drop_last=encoder.getDropLast())
         yield _step(encoder, 0, apply, place)
 
 
-def _index_to_string(converter: Any, schema: Schema) -> Iterator[Stage]:
+def _index_to_string(converter: ml.IndexToString, schema: Schema) -> Iterator[Stage]:
     if not converter.isSet("labels"):
         raise NotCompilable("IndexToString has no labels of its own")
     yield _step(

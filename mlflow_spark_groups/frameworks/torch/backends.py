@@ -70,7 +70,7 @@ def _choose(case: Hashable, backends: Sequence[Backend], parts: Sequence[Any], x
     return layer
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: Tensor) -> bool:
     is_dense = torch.is_tensor(x) and x.layout == torch.strided and not x.is_nested
     return is_dense and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
 

@@ -74,7 +74,7 @@ class Network:
         try:
             return self._predict(rows, method, self._shapes)
         except (InputError, RuntimeError):
-            # If rows of some shape do pass, reading these as that shape raises the error that users need.
+            # Find shapes that the network accepts. Checking the rows against them gives a clearer error.
             for guess in tensors.guesses(self._module, list(rows), self._shapes):
                 with suppress(Exception):
                     self._predict(columns_of(guess), method, self._shapes)
@@ -87,7 +87,7 @@ class Network:
 
     def _predict(self, rows: Mapping[str, Any], method: str, shapes: tensors.Shapes) -> Any:
         arrays = tensors.read_columns(rows, shapes, allow_text="preprocess" in self._settings)
-        device = self._settle()
+        device = self._fit_to_task()
         row_values = sum(array[0].size if array.ndim > 1 else 1 for array in arrays.values())
         size = min(max(BATCH_VALUES // max(row_values, 1), FEWEST_ROWS), MOST_ROWS)
         size = self._settings.get("batch_size", size * (GPU_FACTOR if device.type == "cuda" else 1))
@@ -105,8 +105,8 @@ class Network:
             return {name: _joined([result[name] for result in results]) for name in results[0]}
         return _joined(results)
 
-    def _settle(self) -> torch.device:
-        """Follow the task at hand: a reused worker may be given other cores or another GPU."""
+    def _fit_to_task(self) -> torch.device:
+        """Set the threads and the device anew: a reused worker may be given other cores or another GPU."""
         if (task := task_context()) and task.cpus() != torch.get_num_threads():
             torch.set_num_threads(max(1, int(task.cpus())))
         device = choose_device(self._settings.get("device", "auto"))
