@@ -17,9 +17,10 @@ from mlflow_spark_groups.frameworks.base import Framework
 
 class Fractions(Framework):
     kind = "fractions"
+    default_method = "__float__"
 
     def predict(self, model, rows, method, settings):
-        return rows.price * float(model)
+        return rows.price * getattr(model, method)()
 
 FRAMEWORK = Fractions()
 """

@@ -16,6 +16,7 @@ from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.errors import InputError, ScoringError
 from mlflow_spark_groups.frameworks import entries, lightgbm, xgboost
+from mlflow_spark_groups.pack.code import pickling
 from tests.compiled import oracle
 from tests.compiled.oracle import Compiled, mixed, numbers, target
 
@@ -274,9 +275,11 @@ def squared_error(truth, guess):
 def test_what_does_not_compile_says_why_and_still_predicts(name, options, kind, words):
     train = numbers(27)
     model = fit(make(name, **options), train, kind)
-    entry = entries.encode(model, list(train), set())
+    entry = entries.encode(model, list(train), seen := set())
     assert words in entry.not_compiled
-    assert (own_method(entries.decode(entry))(train, "predict") == model.predict(train)).all()
+    with pickling.decoding(seen):  # the custom objective is stored apart from the model
+        loaded = entries.decode(entry)
+    assert (own_method(loaded)(train, "predict") == model.predict(train)).all()
 
 
 def test_other_models_that_do_not_compile():

@@ -53,9 +53,10 @@ def test_metrics_reach_the_active_run_even_when_the_gate_is_missed(experiment, t
     assert logged["rmse"] == pytest.approx(root_mean_squared_error(known.y, ridge.predict(known[NUMBERS])))
 
 
-def test_a_bundle_that_predicts_otherwise_is_not_uploaded(tmp_path, ridge):
-    ridge.predict = lambda frame: Ridge.predict(ridge, frame).clip(0)
-    wrong = (Ridge.predict(ridge, rows()[NUMBERS]) < 0).sum()
+def test_a_bundle_that_predicts_otherwise_is_not_uploaded(tmp_path, ridge, monkeypatch):
+    predict = Ridge.predict
+    monkeypatch.setattr(Ridge, "predict", lambda self, frame: predict(self, frame).clip(0))
+    wrong = (predict(ridge, rows()[NUMBERS]) < 0).sum()
     with pytest.raises(sg.GroupsError, match=f"disagree on {wrong} of 300 rows"):
         sg.export_mleap(ridge, tmp_path / "a.zip", data=rows())
     assert not list(tmp_path.iterdir())

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+IS_NUMPY_1 = np.__version__.startswith("1.")
 NUMPY_BUILDERS = ("_frombuffer", "_reconstruct", "ndarray", "dtype", "scalar")
 
 
@@ -27,9 +28,21 @@ def stand_in(module, name):
     return type(name, (StandIn,), {"__module__": module})
 
 
-class Unpickler(pickle.Unpickler):
+class Unpickler(pickle._Unpickler):
+    """Python's own implementation, so that NumPy 1 can be helped to read the pickles of NumPy 2."""
+
+    def load_build(self):
+        target, state = self.stack[-2:]
+        if IS_NUMPY_1 and isinstance(target, np.dtype) and state[7] > 127:  # its flags are a signed byte
+            self.stack[-1] = (*state[:7], state[7] - 256, *state[8:])
+        super().load_build()
+
+    dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
+
     def find_class(self, module, name):
         is_numpy = module.startswith("numpy") and name in NUMPY_BUILDERS
+        if is_numpy and IS_NUMPY_1:
+            module = module.replace("._core", ".core")
         if is_numpy or module in ("builtins", "collections"):
             return super().find_class(module, name)
         return stand_in(module, name)

@@ -2,8 +2,7 @@
 
 Run it once, when a format version is new. The expected predictions and arrays are the models' own.
 
-``recorded/v1.json`` holds the arrays of the models that release 0.1 loads from ``v1``. That release also wrote
-``v1_sklearn_1.10``, for the node records that scikit-learn has from 1.10 on.
+``recorded/v1.json`` holds the arrays of the models that release 0.1 loads from ``v1``.
 """
 
 import datetime

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import mlflow
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 import mlflow_spark_groups as sg
+from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks import sklearn as adapter
 from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FORMAT
-from tests.packs import arrays
+from tests.packs import arrays, make_wide_nodes
 from tests.packs.make import AWKWARD_ROWS
 from tests.support.data import assert_close, sales, saved
 
@@ -79,6 +81,13 @@ def test_rebuilt_models_have_the_recorded_arrays(name, monkeypatch):
     rebuilt = {key: model[key] for key in model}
     assert all(isinstance(estimator, arrays.StandIn) for estimator in rebuilt.values())
     assert RECORDED[name] and arrays.digests(rebuilt) == RECORDED[name]
+
+
+def test_trees_of_scikit_learn_1_10_have_the_recorded_arrays(monkeypatch):
+    monkeypatch.setattr(pickling, "loads", arrays.loads)
+    table = pq.read_table(make_wide_nodes.FOLDER / "entries.parquet")
+    rebuilt = [entries.decode(entries.from_table(table, row)) for row in range(len(table))]
+    assert arrays.digests(rebuilt) == json.loads((make_wide_nodes.FOLDER / "recorded.json").read_text())
 
 
 def test_code_for_another_python_is_refused_and_not_run(tmp_path, monkeypatch):
