@@ -14,9 +14,11 @@ import joblib
 from mlflow_spark_groups.api.key_files import INDEX, Key, file_names, index_of, new_folder, read_index
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.api.patterns import EXAMPLE, Pattern
+from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import InputError, ScoringError, warn
 from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FUNCTIONS
+from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.storage.store import Store
 
 FALLBACKS = "fallbacks/"
@@ -75,13 +77,13 @@ def read_joblib(uri: str | os.PathLike[str], pattern: str | None = None) -> Jobl
     >>> sg.log_model(sg.read_joblib("gs://bucket/models", "{store:d}_rf.joblib"))  # doctest: +SKIP
     """
     pickling.require_unpickling_allowed()
-    names = None if pattern is None else Pattern(pattern)
+    matcher = None if pattern is None else Pattern(pattern)
     store = Store(uri)
     files = sorted(store.list())
     if not files:
         raise InputError(f"{store} is empty or does not exist. Give the folder that holds the joblib files.")
     group_by, recorded = read_index(store, files) if INDEX in files else ([], {})
-    if names is None:
+    if matcher is None:
         if not recorded:
             raise InputError(
                 f"{store} does not record its keys. Give a pattern, {EXAMPLE}, for names like {files[0]!r}."
@@ -90,18 +92,18 @@ def read_joblib(uri: str | os.PathLike[str], pattern: str | None = None) -> Jobl
             warn(f"Left out the models in {FALLBACKS}: only train makes a pack with fallbacks.")
         return JoblibFolder(store, group_by, recorded)
 
-    keys = {name: key for name in recorded or files if (key := names.key(name)) is not None}
+    keys = {name: key for name in recorded or files if (key := matcher.key(name)) is not None}
     if not keys:
         raise InputError(
             f"No file in {store} matches {pattern!r}. Change the pattern to fit names like {files[0]!r}."
         )
-    if len(group_by) == len(names.fields):  # an exported name only hints at an awkward key
+    if len(group_by) == len(matcher.fields):  # an exported name only hints at an awkward key
         keys = {name: recorded.get(name, key) for name, key in keys.items()}
     _refuse_repeats(keys)
     endings = tuple({os.path.splitext(name)[1] for name in keys} - {""})
     if others := [name for name in files if name not in keys and name.endswith(endings)]:
         warn(f"Left out {len(others):,} file(s) that do not match {pattern!r}, such as {others[0]!r}.")
-    return JoblibFolder(store, names.fields, keys)
+    return JoblibFolder(store, matcher.fields, keys)
 
 
 def export_joblib(
@@ -127,11 +129,8 @@ def export_joblib(
     """
     pack = GroupedModel(pack_of(model))
     store = new_folder(uri)
-    if pack_of(pack).manifest.file(FUNCTIONS):
-        warn(
-            "The pack's predict, preprocess and postprocess functions are not exported, only its models. "
-            "Pass the functions again when you log these files."
-        )
+    if lost := _not_exported(pack_of(pack)):
+        warn(f"The files hold only the models, without {'; '.join(lost)}. Supply that wherever you use them.")
     keys = [(key,) if len(pack.group_by) == 1 else key for key in pack]
     prefixes = pack.fallbacks.query("status == 'ok'")["prefix"].tolist()
     written: list[str] = []
@@ -147,12 +146,24 @@ def export_joblib(
 
     try:
         for level in sorted(set(map(len, prefixes))):
-            own = [prefix for prefix in prefixes if len(prefix) == level]
-            write(f"{FALLBACKS}{level}/", own, lambda prefix: pack.fallback(*prefix))
+            at_level = [prefix for prefix in prefixes if len(prefix) == level]
+            write(f"{FALLBACKS}{level}/", at_level, lambda prefix: pack.fallback(*prefix))
         return dict(zip(map(_as_given, keys), write("", keys, pack.__getitem__), strict=True))
     except BaseException:
         store.delete(store.list().keys() & written)
         raise
+
+
+def _not_exported(pack: Pack) -> list[str]:
+    spec, files = pack.spec, [file.name for file in pack.manifest.files]
+    typed = [column.name for column in spec.features if column.categories or column.spread or column.zone]
+    needed = {
+        "the predict, preprocess and postprocess functions, which are not exported": FUNCTIONS in files,
+        "the modules of code_paths, which they import by name": any(name.endswith(".zip") for name in files),
+        f"the order of rows, {names(spec.order_by)}": spec.order_by,
+        f"the categories, zones or array columns of {typed}": typed,
+    }
+    return [what for what, is_needed in needed.items() if is_needed]
 
 
 def _as_given(key: Key) -> Any:
@@ -160,11 +171,11 @@ def _as_given(key: Key) -> Any:
 
 
 def _refuse_repeats(keys: dict[str, Key]) -> None:
-    names: dict[Key, str] = {}
+    files: dict[Key, str] = {}
     for name, key in keys.items():
-        if names.setdefault(key, name) != name:
+        if files.setdefault(key, name) != name:
             raise InputError(
-                f"{names[key]!r} and {name!r} both have the key {_as_given(key)!r}. "
+                f"{files[key]!r} and {name!r} both have the key {_as_given(key)!r}. "
                 "Remove one, or leave the field's type out to read it as text."
             )
 

@@ -20,6 +20,7 @@ from mlflow_spark_groups.flavor.mlmodel import open_pack
 from mlflow_spark_groups.pack.groups_table import FIELDS, METRIC
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring import loading, results, routing
 from mlflow_spark_groups.storage.redaction import redact
 
@@ -140,7 +141,8 @@ class GroupedModel(Mapping[Any, Any]):
         table = self._table.filter(pc.field("level") == depth)
         frame = _to_pandas(table)
         keys = [
-            _key_series(own, name) for own, name in zip(keys_of(table, depth), self.group_by, strict=True)
+            _key_series(values, name)
+            for values, name in zip(keys_of(table, depth), self.group_by, strict=True)
         ]
         return (
             frame.set_axis(pd.MultiIndex.from_arrays(keys) if depth > 1 else pd.Index(keys[0]))
@@ -154,7 +156,7 @@ class GroupedModel(Mapping[Any, Any]):
         depth = len(self.group_by)
         table = self._table.filter(pc.field("level") < depth)
         levels = table["level"].to_pylist()
-        keys = [own.to_pylist() for own in keys_of(table, depth)]
+        keys = [values.to_pylist() for values in keys_of(table, depth)]
         frame = _to_pandas(table)
         frame.insert(
             0, "prefix", [key[:level] for level, key in zip(levels, zip(*keys, strict=True), strict=True)]
@@ -185,7 +187,7 @@ class GroupedModel(Mapping[Any, Any]):
 
     def predict_proba(self, pdf: pd.DataFrame, *, on_unknown: str | None = None) -> np.ndarray:
         """Probabilities, with a column for each of :attr:`classes_`; 0 for a class that a group never saw."""
-        return routing.score(self._pack, pdf, results.PROBA, on_unknown).to_numpy().popitem()[1]
+        return routing.score(self._pack, pdf, PROBA, on_unknown).to_numpy().popitem()[1]
 
     def transform(
         self,

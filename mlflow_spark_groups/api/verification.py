@@ -47,7 +47,7 @@ def verify(model_uri: str | os.PathLike[str]) -> Verification:
             return error.reason
         return wrong_size
 
-    files = {file.name: file for file in (*manifest.files, *manifest.shards)}
+    files = {file.name: file for file in manifest.all_files}
     with ThreadPoolExecutor(4) as pool:
         damaged = {name: why for name, why in zip(files, pool.map(fault, files.values()), strict=True) if why}
     return Verification(

@@ -62,10 +62,12 @@ class Sheet:
         """The parser that gives a feature or a target the type that it had in training."""
         if (dtype := column.categories_dtype) is not None:
             column = Column.of(column.name, pa.array(dtype.categories).type)
-            if column.type == "any":  # intervals and periods are matched by their text
+            if column.type in ("any", "span"):  # intervals and periods are matched by their text
                 return self.text
         if column.type == "array" and column.name in self.untyped:
             raise InputError(f"The feature {column.name!r} is an array, which CSV cannot hold. Use Parquet.")
+        if column.type in ("span", "time"):  # scoring reads their text
+            return partial(self.as_type, kind=pa.string())
         if column.type in ("any", "category", "array"):
             return self.number_or_text
         if pa.types.is_integer(column.arrow):

@@ -22,7 +22,8 @@ _DEFAULT_TEXT = pd.Series(["text"]).dtype
 @dataclass(frozen=True)
 class Column:
     """``type`` is an Arrow number's name (``int32``, ``double``...), ``bool``, ``string``, ``date``,
-    ``timestamp`` (no zone), ``instant``, ``decimal``, ``category``, ``array`` or ``any``."""
+    ``timestamp`` (no zone), ``instant``, ``time`` (of day), ``span`` (a period or a duration), ``decimal``,
+    ``category``, ``array`` or ``any``."""
 
     name: str
     type: str = "any"
@@ -60,7 +61,13 @@ class Column:
             return cls(
                 name, "array", dtype=np.dtype(element.to_pandas_dtype()).name if is_number(element) else None
             )
-        return cls(name, "date" if pa.types.is_date(kind) else "any")
+        if isinstance(dtype, pd.PeriodDtype) or pa.types.is_duration(kind):
+            return cls(
+                name,
+                "span",
+                dtype=str(dtype) if isinstance(dtype, pd.PeriodDtype) else f"timedelta64[{kind.unit}]",
+            )
+        return cls(name, "date" if pa.types.is_date(kind) else "time" if pa.types.is_time(kind) else "any")
 
     @cached_property
     def arrow(self) -> pa.DataType:
@@ -95,7 +102,7 @@ class Column:
         """Whether a cell of a CSV file is to be taken as it is written."""
         known = self.categories_dtype
         return (
-            self.type == "string"
+            self.type in ("string", "span", "time")
             or bool(self.null)
             or (known is not None and known.categories.dtype.kind == "O")
         )
@@ -105,14 +112,14 @@ class Column:
         """Whether models get it as integers or booleans."""
         return self.type.startswith(("int", "uint", "bool")) and self.pandas_dtype.kind in "iub"
 
-    def differs_from(self, other: Column) -> bool:
-        """Whether a model that was trained on one would get other values from the other."""
-        if "any" in (self.type, other.type):
-            return False
+    def change_to(self, other: Column) -> str | None:
+        """How a model that was trained on this column would get other values from the other one, if it would."""
         ours, theirs = self.categories_dtype, other.categories_dtype
         if ours is not None and theirs is not None:
-            return ours.ordered != theirs.ordered or not ours.categories.equals(theirs.categories)
-        return self.form != other.form
+            is_same = ours.ordered == theirs.ordered and ours.categories.equals(theirs.categories)
+            return None if is_same else "has other categories"
+        is_same = "any" in (self.type, other.type) or self.form == other.form
+        return None if is_same else f"was {self.form} and is {other.form}"
 
     @property
     def form(self) -> str:

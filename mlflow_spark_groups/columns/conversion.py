@@ -7,6 +7,7 @@ in a call of their own, and `narrow` gives each call its dtype, so that no row c
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Callable
 from typing import Any
 
@@ -238,6 +239,33 @@ def _dates(values: Array, column: Column) -> np.ndarray:
     return pa.array(times).cast(pa.date32()).to_pandas().to_numpy()
 
 
+def _spans(values: Array, column: Column) -> Array:
+    """Periods and durations, also from their text. A bare number has no unit."""
+    if values.dtype.kind in "fiub" and not pd.isna(values).all():
+        raise _wrong_type(values, column, str(column.dtype))
+    try:
+        spans = pd.Series(_with_nulls(values, "none") if _is_text(values) else values)
+        return (
+            (pd.to_timedelta(spans) if column.pandas_dtype.kind == "m" else spans)
+            .astype(column.pandas_dtype)
+            .array
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Column {column.name!r} was trained as {column.dtype}: {error}. Cast it."
+        ) from error
+
+
+def _times_of_day(values: Array, column: Column) -> np.ndarray:
+    cells = _with_nulls(values, "none")
+    try:
+        return np.array([datetime.time.fromisoformat(c) if isinstance(c, str) else c for c in cells], object)
+    except ValueError as error:
+        raise InputError(
+            f"Column {column.name!r} was trained as times of day: {error}. Write them as 09:30:00."
+        ) from error
+
+
 def _is_vector(cell: Any) -> bool:
     """Spark ML's vectors, which ``spark_udf`` hands over as the fields of their struct."""
     return hasattr(cell, "toArray") or (
@@ -322,6 +350,8 @@ _BY_TYPE: dict[str, Callable[[Array, Column], Array]] = {
     "timestamp": _timestamps,
     "instant": _timestamps,
     "date": _dates,
+    "time": _times_of_day,
+    "span": _spans,
     "array": lambda values, column: dense_vectors(values),
     "any": _unrecorded,
 }

@@ -29,6 +29,7 @@ def sortable(values: Array | pa.Array | pa.ChunkedArray, name: str, is_first: bo
         if array.type.ordered:
             return array.indices
         array = array.dictionary_decode()
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array  # such as pandas' periods
     if is_first and is_text(array.type) and (example := _misleading(array.unique().drop_null())):
         raise InputError(
             f"order_by column {name!r} holds text such as {example!r}, which sorts letter by letter and not as "

@@ -20,6 +20,11 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": ope
 _CONDITION = re.compile(r"\s*(\w+)\s*(>=|<=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*")
 
 
+def names_for(classifies: bool | None) -> tuple[str, ...]:
+    """The metrics of classifiers, of regressors or, if that is not known yet, of both."""
+    return REGRESSION * (classifies is not True) + CLASSIFICATION * (classifies is not False)
+
+
 def measure(
     truth: np.ndarray,
     predicted: np.ndarray,

@@ -17,7 +17,7 @@ from mlflow_spark_groups.engines.spark.threads import task_threads
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
 from mlflow_spark_groups.flavor.mlmodel import locate
 from mlflow_spark_groups.internals import workers
-from mlflow_spark_groups.internals.mlflow import is_evaluating, is_serving, take_over_input_checks
+from mlflow_spark_groups.internals.mlflow import Callers, callers, is_serving, take_over_input_checks
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.results import outputs_of
 from mlflow_spark_groups.scoring.routing import score
@@ -30,14 +30,17 @@ def load(path: str) -> PackAsPyfunc:
         prepare_home()
     store, checksum = locate(path)
     pack = Pack.open(store, checksum)
-    take_over_input_checks([column.name for column in pack.spec.inputs if column.holds_text])
+    loading = callers()
+    take_over_input_checks(
+        loading.signature, [column.name for column in pack.spec.inputs if column.holds_text]
+    )
     # Each spark_udf has its own copy of the same pack, and they share what the process has read.
-    return PackAsPyfunc(Pack(store, pack.manifest, checksum) if in_task else pack)
+    return PackAsPyfunc(Pack(store, pack.manifest, checksum) if in_task else pack, loading)
 
 
 class PackAsPyfunc:
-    def __init__(self, pack: Pack) -> None:
-        self._pack, self._on_spark = pack, workers.in_spark_worker()
+    def __init__(self, pack: Pack, loading: Callers) -> None:
+        self._pack, self._loading, self._on_spark = pack, loading, workers.in_spark_worker()
         self._names = pd.Index(names(outputs_of(pack.spec, pack.spec.method)))
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> Any:
@@ -65,11 +68,11 @@ class PackAsPyfunc:
             )
         arrays = scores.to_numpy()
         # MLflow's evaluator of classifiers fails on a DataFrame.
-        if len(arrays) == 1 and (scores.outputs[0].width or (spec.classes and is_evaluating())):
+        if len(arrays) == 1 and (scores.outputs[0].width or (spec.classes and self._loading.is_evaluating)):
             return arrays.popitem()[1]
         if len(arrays) == 1:  # several times quicker than from a dict
             return pd.DataFrame(arrays.popitem()[1], model_input.index, self._names.view(), copy=False)
-        columns = {name: list(own) if own.ndim > 1 else own for name, own in arrays.items()}
+        columns = {name: list(values) if values.ndim > 1 else values for name, values in arrays.items()}
         return pd.DataFrame(columns, model_input.index)
 
     def _as_frame(self, given: Any) -> pd.DataFrame:
@@ -80,7 +83,7 @@ class PackAsPyfunc:
         rows = pd.DataFrame(given) if isinstance(given, Mapping | list) else given
         if not isinstance(rows, pd.DataFrame):
             return rows
-        if self._on_spark and workers.task_setting("spark.sql.caseSensitive") != "true":
+        if self._on_spark and workers.task_setting("spark.sql.caseSensitive").lower() != "true":
             wanted = names(spec.inputs)
             if not set(wanted) <= set(rows.columns):
                 rows = rows.iloc[:, locate_columns(wanted, list(rows.columns), ignore_case=True)].set_axis(
@@ -93,14 +96,14 @@ class PackAsPyfunc:
             if is_key and pd.api.types.infer_dtype(times) == "string":  # as JSON and CSV send them
                 times = pd.Series(from_arrow(to_moments(times, column)), rows.index)
             elif column.type == "instant" and self._on_spark and pd.api.types.is_datetime64_dtype(times):
-                times = _in_session_zone(times, column, is_key)
+                zone = workers.task_setting("spark.sql.session.timeZone") or self._loading.zone or ""
+                times = _in_session_zone(times, python_zone(zone), column, is_key)
             rows = rows.assign(**{column.name: times})
         return rows
 
 
-def _in_session_zone(times: pd.Series, column: Column, is_key: bool) -> pd.Series:
+def _in_session_zone(times: pd.Series, zone: str, column: Column, is_key: bool) -> pd.Series:
     """Restore the zone that Spark strips, unless the models want the very local time that it sends."""
-    zone = python_zone(workers.session_time_zone() or "")
     if times.isna().all() or (
         zone == column.zone and not is_key and isinstance(column.pandas_dtype, np.dtype)
     ):

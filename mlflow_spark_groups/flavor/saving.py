@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import os
 import shutil
+import sys
 import tempfile
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import mlflow
+import pyarrow as pa
+from mlflow.entities import LoggedModel
 from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 
@@ -25,133 +27,123 @@ from mlflow_spark_groups.flavor.mlmodel import FLAVOR_NAME, MLMODEL
 from mlflow_spark_groups.flavor.requirements import pins
 from mlflow_spark_groups.flavor.signature import signature_of
 from mlflow_spark_groups.internals import mlflow as private
-from mlflow_spark_groups.pack import builder
 from mlflow_spark_groups.pack.code import archives
-from mlflow_spark_groups.pack.manifest import FORMAT
+from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.storage.store import Store
 
 LOADER = "mlflow_spark_groups_loader"
-Build = Callable[[Store], builder.Draft]  # writes a pack's shards into the store
+Arguments = Mapping[str, Any]  # all those of a public call, by name
+_ENVIRONMENT = ("conda_env", "pip_requirements", "extra_pip_requirements")
 
 
-@dataclass(frozen=True)
-class SaveOptions:
-    """MLflow's usual arguments of ``save_model``."""
-
-    conda_env: Any = None
-    code_paths: Any = None
-    signature: Any = None
-    input_example: Any = None
-    pip_requirements: Any = None
-    extra_pip_requirements: Any = None
-    metadata: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        given = [
-            name
-            for name in ("conda_env", "pip_requirements", "extra_pip_requirements")
-            if getattr(self, name)
-        ]
-        if len(given) > 1:
-            raise InputError(f"Both {given[0]} and {given[1]} were given. Pass one of them.")
-        if isinstance(self.code_paths, str | os.PathLike):
-            raise InputError(f"code_paths is {self.code_paths!r}. Pass a list: [{self.code_paths!r}].")
+def check_arguments(arguments: Arguments) -> None:
+    """A misspelt or contradictory argument stops the job before it starts."""
+    passed_on = set(inspect.signature(Model.log).parameters) - {"flavor", "kwargs", "artifact_path"}
+    known = {*arguments, *(passed_on if "tags" in arguments else ())} - {"mlflow_options"}
+    for name in arguments["mlflow_options"].keys() - known:
+        close = difflib.get_close_matches(name, known, n=1)
+        remedy = f"Did you mean {close[0]!r}?" if close else f"The arguments are {', '.join(sorted(known))}."
+        raise InputError(f"There is no argument {name!r}. {remedy}")
+    if len(given := [name for name in _ENVIRONMENT if arguments[name]]) > 1:
+        raise InputError(f"Both {given[0]} and {given[1]} were given. Pass one of them.")
+    if isinstance(paths := arguments["code_paths"], str | os.PathLike):
+        raise InputError(f"code_paths is {paths!r}. Pass a list: [{paths!r}].")
 
 
-def split_arguments(arguments: dict[str, Any], logging: bool) -> tuple[SaveOptions, dict[str, Any]]:
-    """The arguments for saving, and those for ``Model.log``. A misspelt one stops the job before it starts."""
-    saving = {field.name for field in fields(SaveOptions)}
-    known = (
-        set(inspect.signature(Model.log).parameters) - {"flavor", "kwargs", "artifact_path"}
-        if logging
-        else set()
-    )
-    if unknown := sorted(arguments.keys() - saving - known):
-        raise InputError(
-            f"There is no argument {unknown[0]!r}. MLflow's are: {', '.join(sorted(saving | known))}."
-        )
-    options = SaveOptions(**{name: value for name, value in arguments.items() if name in saving})
-    return options, {name: value for name, value in arguments.items() if name not in saving}
-
-
-def _write(store: Store, draft: builder.Draft, model: Model, options: SaveOptions) -> None:
-    """Store the pack and its companions, and fill in ``model``."""
+def save_model(
+    path: str | Path, mlflow_model: Model, pack: Pack, groups: pa.Table, arguments: Arguments, **_: object
+) -> None:
+    """Store a committed pack's companion files, and write its MLmodel to ``path``. ``Model.log`` calls this too."""
+    manifest, group_by = pack.manifest, names(pack.spec.keys)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "code").mkdir()
-        shutil.copyfile(bootstrap.__file__, folder / "code" / f"{LOADER}.py")
+        (folder / "code" / f"{LOADER}.py").write_text(inspect.getsource(bootstrap), encoding="utf-8")
         (folder / bootstrap.PACKAGE_ARCHIVE).write_bytes(archives.package_archive())
-        for name, data in report.render(draft.groups, names(draft.spec.keys), draft.facts).items():
+        for name, data in report.render(groups, group_by, manifest.facts).items():
             (folder / name).write_bytes(data)
-        environment = (options.conda_env, options.pip_requirements, options.extra_pip_requirements)
-        private.write_environment(folder, pins(draft.libraries), *environment)
-        store.put_folder(folder)
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    manifest, checksum = builder.commit(store, draft)
-    model.signature = (
-        options.signature if isinstance(options.signature, ModelSignature) else signature_of(draft.spec)
+        private.write_environment(
+            folder, pins(manifest.libraries), *(arguments[name] for name in _ENVIRONMENT)
+        )
+        pack.store.put_folder(folder)
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    signature = arguments["signature"]
+    mlflow_model.signature = signature if isinstance(signature, ModelSignature) else signature_of(pack.spec)
+    mlflow_model.metadata = arguments["metadata"]
+    mlflow_model.model_size_bytes = size + sum(file.size for file in manifest.all_files)
+    mlflow_model.add_flavor(
+        FLAVOR_NAME, format=manifest.format, manifest_checksum=pack.identity, group_by=group_by
     )
-    model.metadata = options.metadata
-    model.model_size_bytes = size + sum(file.size for file in (*manifest.files, *manifest.shards))
-    model.add_flavor(FLAVOR_NAME, format=FORMAT, manifest_checksum=checksum, group_by=names(draft.spec.keys))
     mlflow.pyfunc.add_to_model(
-        model, LOADER, code="code", conda_env=private.CONDA_FILE, python_env=private.PYTHON_ENV_FILE
+        mlflow_model, LOADER, code="code", conda_env=private.CONDA_FILE, python_env=private.PYTHON_ENV_FILE
     )
+    Path(path).mkdir(exist_ok=True)
+    if arguments["input_example"] is not None:
+        private.save_example(mlflow_model, arguments["input_example"], Path(path))
+    mlflow_model.save(str(Path(path, MLMODEL)))
 
 
-def _finish(folder: Path, model: Model, options: SaveOptions) -> None:
-    folder.mkdir(exist_ok=True)
-    if options.input_example is not None:
-        private.save_example(model, options.input_example, folder)
-    model.save(str(folder / MLMODEL))
-
-
-def save(build: Build, path: str | os.PathLike[str], options: SaveOptions, model: Model | None) -> None:
+@contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft of the folder, which takes its place if the block ends well."""
     target = Path(path).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{path} exists and is not an empty folder. Remove it, or choose another path.")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")  # beside it, so that the move is a rename
     try:
-        store, model = Store(draft), model or Model()
-        _write(store, build(store), model, options)
-        _finish(draft, model, options)
+        yield draft
         draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def log(build: Build, options: SaveOptions, arguments: dict[str, Any]) -> ModelInfo:
-    """Build the pack straight into a new logged model's location. Registering is left to `register`."""
-    started: list[tuple[str, Store]] = []
-
-    def save_model(path: str, mlflow_model: Model, **_: Any) -> None:
-        store = Store(private.literal(mlflow_model.artifact_path))
-        if store.list():
-            raise InputError(
-                f"The logged model {mlflow_model.model_id} already has files. Leave out model_id."
-            )
-        started.append((mlflow_model.model_id, store))
-        _write(store, build(store), mlflow_model, options)
-        _finish(Path(path), mlflow_model, options)
-
-    flavor = SimpleNamespace(__name__=bootstrap.PACKAGE, save_model=save_model)
-    arguments = {name: value for name, value in arguments.items() if name != "registered_model_name"}
+@contextmanager
+def pending_model(arguments: Arguments, params: Mapping[str, object]) -> Iterator[tuple[LoggedModel, Store]]:
+    """A logged model with no files yet, and its location. If the block fails, so does the model."""
+    options, active = arguments["mlflow_options"], mlflow.active_run()
+    if model_id := options.get("model_id"):
+        model = mlflow.get_logged_model(model_id)
+    else:
+        run_id = options.get("run_id") or (active and active.info.run_id)
+        params = {
+            **params,
+            **(mlflow.get_run(run_id).data.params if run_id else {}),
+        }  # as MLflow's own flavors do
+        tags, params = (
+            {name: str(value) for name, value in given.items()} for given in (arguments["tags"] or {}, params)
+        )
+        model = mlflow.initialize_logged_model(
+            arguments["name"], run_id, tags, params, options.get("model_type")
+        )
+    store = Store(private.literal(model.artifact_location))
+    if model_id and store.list():
+        raise InputError(f"The logged model {model_id} already has files. Leave out model_id.")
     try:
-        # MLflow would try the input example on its local folder, which has no shards.
-        return Model.log(artifact_path=None, flavor=flavor, validate_serving_input=False, **arguments)
-    except BaseException as error:
-        for model_id, store in started:
-            with suppress(GroupsError):
-                store.delete_folder()
-            if not isinstance(error, Exception):  # after Ctrl-C, MLflow would leave the model pending
-                mlflow.finalize_logged_model(model_id, "FAILED")
+        yield model, store
+    except BaseException:
+        with suppress(GroupsError):
+            store.delete_folder()
+        mlflow.finalize_logged_model(model.model_id, "FAILED")
         raise
 
 
-def register(info: ModelInfo, arguments: dict[str, Any]) -> ModelInfo:
+def log(model: LoggedModel, pack: Pack, groups: pa.Table, arguments: Arguments) -> ModelInfo:
+    """Upload MLmodel, which makes the pending model ready."""
+    options = arguments["mlflow_options"] | {"model_id": model.model_id, "name": arguments["name"]}
+    options |= {"pack": pack, "groups": groups, "arguments": arguments}
+    # MLflow would try the input example on its local folder, which has no shards.
+    return Model.log(None, sys.modules[__name__], validate_serving_input=False, **options)
+
+
+def register(info: ModelInfo, arguments: Arguments) -> ModelInfo:
     """Register from the URI: ``Model.log`` would hand some registries its local folder, which has no shards."""
-    if name := arguments.get("registered_model_name"):
-        passed = {key: arguments[key] for key in ("await_registration_for", "tags") if key in arguments}
-        info.registered_model_version = mlflow.register_model(info.model_uri, name, **passed).version
+    if name := arguments["registered_model_name"]:
+        wait = {
+            key: value
+            for key, value in arguments["mlflow_options"].items()
+            if key == "await_registration_for"
+        }
+        version = mlflow.register_model(info.model_uri, name, tags=arguments["tags"], **wait)
+        info.registered_model_version = version.version
     return info

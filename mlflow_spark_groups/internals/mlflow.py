@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager
 from pathlib import Path
 from traceback import walk_stack
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pandas as pd
 import yaml
+from mlflow.models import ModelSignature
 from mlflow.models.utils import _save_example
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
 from mlflow.utils import environment
-from mlflow.utils.autologging_utils import disable_autologging
+from mlflow.utils.autologging_utils import disable_autologging as disable_autologging
 
 from mlflow_spark_groups.internals.workers import task_context
 
@@ -36,10 +36,6 @@ _NULL_WORDS = [
 CONDA_FILE, PYTHON_ENV_FILE = "conda.yaml", "python_env.yaml"
 
 
-def no_autologging() -> AbstractContextManager[None]:
-    return disable_autologging()
-
-
 def literal(location: str) -> str:
     """MLflow reads percent escapes in an artifact location even if it is a plain path."""
     return unquote(location) if location.startswith("/") else location
@@ -54,6 +50,10 @@ def run_location(runs_uri: str) -> str:
 
 
 def save_example(mlflow_model: Any, example: Any, folder: Path) -> None:
+    if isinstance(example, pd.DataFrame):  # MLflow's JSON has no decimals
+        example = example.astype(
+            {n: float for n, v in example.items() if pd.api.types.infer_dtype(v) == "decimal"}
+        )
     _save_example(mlflow_model, example, str(folder))
 
 
@@ -78,23 +78,36 @@ def is_serving() -> bool:
     return "mlflow.pyfunc.scoring_server.app" in sys.modules
 
 
-def is_evaluating() -> bool:
-    """Whether ``mlflow.models.evaluate`` is among the callers."""
-    return any(
-        frame.f_globals.get("__name__", "").startswith("mlflow.models.evaluation.")
-        for frame, _ in walk_stack(None)
-    )
+class Callers(NamedTuple):
+    """What MLflow and Spark know as they load a pack, and do not tell its loader."""
+
+    signature: ModelSignature | None
+    is_evaluating: bool  # for ``mlflow.models.evaluate``
+    zone: str | None  # in which Spark writes timestamps for this worker
 
 
-def take_over_input_checks(text_columns: list[str]) -> None:
+def callers() -> Callers:
+    """The package's one look at the call stack. docs/architecture.md says what it buys."""
+    signature, is_evaluating, zone = None, False, None
+    for frame, _ in walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        is_evaluating |= module.startswith("mlflow.models.evaluation.")
+        if module == "mlflow.pyfunc":
+            signature = signature or getattr(frame.f_locals.get("model_meta"), "signature", None)
+        elif module.startswith(
+            "pyspark."
+        ):  # Spark 4 keeps the zone in the first place, and 3.5 in the second
+            zone = zone or getattr(frame.f_locals.get("runner_conf"), "timezone", None)
+            zone = zone or getattr(frame.f_locals.get("self"), "_timezone", None)
+    return Callers(signature, is_evaluating, zone)
+
+
+def take_over_input_checks(signature: Any, text_columns: list[str]) -> None:
     """Called by a loader: have the pyfunc model that MLflow is loading hand its input over as it came.
 
     MLflow's check refuses types that convert exactly, and passes some columns through a Python loop that costs
     more than scoring them. Its server casts columns, and reads the text "NA" in a CSV body as null.
     """
-    loaders = (frame for frame, _ in walk_stack(None) if frame.f_globals.get("__name__") == "mlflow.pyfunc")
-    metadata = next((f.f_locals["model_meta"] for f in loaders if "model_meta" in f.f_locals), None)
-    signature: Any = getattr(metadata, "signature", None)
     if not (signature and signature.inputs and signature.inputs.has_input_names()):
         return
     server: Any = sys.modules.get("mlflow.pyfunc.scoring_server")

@@ -1,211 +1,137 @@
-"""Writing a pack: shards from any number of writers, then the groups table, then the manifest."""
+"""The one way to make a pack: add or carry models, join other tasks' builders, and commit."""
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from mlflow_spark_groups.columns.column import Column
-from mlflow_spark_groups.errors import InputError, StorageError
-from mlflow_spark_groups.pack import cache, groups_table
+from mlflow_spark_groups.errors import StorageError
+from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.checksums import size_fault
+from mlflow_spark_groups.pack.code import needs
+from mlflow_spark_groups.pack.code.pickling import Needs
 from mlflow_spark_groups.pack.manifest import GROUPS, MANIFEST, SHARDS, WIDENED, File, Manifest, Spec, digest
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.pack.shards import Put, ShardWriter
+from mlflow_spark_groups.pack.traits import Traits
 from mlflow_spark_groups.storage.store import Store
 
-BLOCK = 1 << 20  # uncompressed bytes after which a row group ends; one key reads one
 
+class PackBuilder:
+    """Each task fills one, and sends it to the driver once it is closed. It then holds no model's bytes."""
 
-class Shard(NamedTuple):
-    name: str
-    data: bytes
+    def __init__(self, put: Put, scoring_only: bool) -> None:
+        self.records: list[pa.Table] = []  # rows of the groups table; `entry` counts through `shards`
+        self.shards: list[File] = []
+        self.record_files: list[File] = []
+        self.traits = Traits()
+        self.needs: Needs = set()
+        self.entry_count = self.unpacked_bytes = 0
+        self._put, self._scoring_only = put, scoring_only
+        self._writer = ShardWriter(put)
+        self._unwritten: list[pa.Table] = []  # records that wait for their shard to end
+        self._first_unwritten = 0  # the first entry of the first shard that has no file of records
 
-
-@dataclass
-class Part:
-    """What one writer made. ``entry`` in its records counts through its own shards."""
-
-    records: list[pa.Table] = field(default_factory=list)
-    shards: list[File] = field(default_factory=list)
-    modules: set[str] = field(default_factory=set)  # that its pickles name
-    classes: set[Any] = field(default_factory=set)
-    outputs: list[Column] = field(default_factory=list)
-    method: str = ""  # that gave those outputs
-    dependence: int = 0  # of a row's prediction on other rows: the highest `Dependence` found
-    withdrawn: set[tuple[str | None, str]] = field(
-        default_factory=set
-    )  # a candidate, and what failed its check
-    unpacked_bytes: int = 0
-    warnings: dict[str, str] = field(default_factory=dict)  # of the fits, one per category
-    abandoned: bool = False  # its first groups all failed, so it went no further
-
-    @property
-    def whole_groups(self) -> bool:
-        return self.dependence > 0
-
-    @property
-    def entries(self) -> int:
-        return sum(sum(shard.blocks) for shard in self.shards)
-
-
-def merge(parts: Iterable[Part]) -> Part:
-    whole, first = Part(), 0
-    for part in parts:
-        for table in part.records:
-            entry = table["entry"].to_numpy()
-            whole.records.append(groups_table.replace(table, entry=np.where(entry < 0, -1, entry + first)))
-        first += part.entries
-        whole.shards += part.shards
-        whole.modules |= part.modules
-        whole.classes |= part.classes
-        whole.outputs = agree(whole.outputs, part.outputs)
-        whole.method = whole.method or part.method
-        whole.dependence = max(whole.dependence, part.dependence)
-        whole.withdrawn |= part.withdrawn
-        whole.unpacked_bytes += part.unpacked_bytes
-        whole.warnings |= part.warnings
-        whole.abandoned |= part.abandoned
-    return whole
-
-
-def agree(known: list[Column], found: list[Column]) -> list[Column]:
-    """The outputs that hold what both give."""
-    if not known or not found or known == found:
-        return known or found
-    shapes = [
-        [(column.name, column.width, column.type == "string") for column in side] for side in (known, found)
-    ]
-    if shapes[0] != shapes[1]:
-        one, other = (", ".join(f"{c.type} x {c.width or 1}" for c in side) for side in (known, found))
-        raise InputError(f"Some models predict {one} and others {other}. Keep them in separate packs.")
-    return [
-        a if a == b else Column(a.name, "double", width=a.width) for a, b in zip(known, found, strict=True)
-    ]
-
-
-class ShardWriter:
-    """Turns entries into shards, and holds one shard at a time."""
-
-    def __init__(self, part: Part, scoring_only: bool) -> None:
-        self._scoring_only = scoring_only
-        self.count = 0  # entries so far
-        self._part, self._limit = part, cache.megabytes("SHARD", 64)
-        self._waiting: list[pa.Table] = []
-        self._waiting_bytes = 0
-        self._blocks: list[int] = []
-
-    def add(self, entries: pa.Table) -> Iterator[Shard]:
-        """Append entries, and give each shard that they fill."""
-        if WIDENED not in entries.column_names:
+    def add_entries(self, entries: pa.Table) -> np.ndarray:
+        """Append models, and give their numbers. Their records follow in the same order."""
+        if WIDENED not in entries.column_names:  # as in format 1
             entries = entries.append_column(WIDENED, pa.nulls(len(entries), pa.string()))
         if self._scoring_only:
-            entries = entries.set_column(
-                entries.column_names.index("model"), "model", pa.nulls(len(entries), pa.large_binary())
+            nothing = pa.nulls(len(entries), pa.large_binary())
+            entries = entries.set_column(entries.column_names.index("model"), "model", nothing)
+        self._writer.add(entries)
+        self.entry_count += len(entries)
+        return np.arange(self.entry_count - len(entries), self.entry_count)
+
+    def add_records(self, records: pa.Table) -> None:
+        self.records.append(records)
+        self._unwritten.append(records)
+        self._write_records()
+
+    def _write_records(self) -> None:
+        """Store the records of each shard that has ended beside it."""
+        for shard in self._writer.shards[len(self.record_files) :]:
+            waiting, first = groups_table.join(self._unwritten), self._first_unwritten
+            self._first_unwritten += sum(shard.blocks)
+            is_here = waiting["entry"].to_numpy() < self._first_unwritten
+            self._unwritten = [waiting.filter(~is_here)]
+            name = shard.name.replace(".parquet", ".records")
+            data = groups_table.to_parquet(groups_table.shifted(waiting.filter(is_here), -first))
+            self._put(name, data)
+            self.record_files.append(File.of(name, data))
+
+    def carry(self, source: Pack, records: pa.Table) -> None:
+        """Copy the entries that ``records`` point to in ``source``, bit for bit and without unpickling."""
+        records = records.sort_by("entry")
+        old = records["entry"].to_numpy()
+        wanted = old[old >= 0]
+        blocks, firsts = np.unique(source.block_of(wanted), return_index=True)
+        for block, entries in zip(blocks.tolist(), np.split(wanted, firsts[1:]), strict=False):
+            table = source.read_block(block).take(entries - source.block_starts[block])
+            self.add_entries(table)
+            self.needs |= needs.of_stored(source, table["model"])
+            self.traits |= Traits.of(source.spec)
+        self.add_records(
+            groups_table.replace(
+                records, entry=np.where(old < 0, -1, self.entry_count - np.arange(len(old), 0, -1))
             )
-        lengths = [
-            pc.list_value_length(entries[name]).to_numpy().astype(np.int64) for name in ("code", "numbers")
-        ]
-        sizes = 4 * lengths[0] + 8 * lengths[1] + pc.binary_length(entries["model"]).fill_null(0).to_numpy()
-        ends, start = np.concatenate([[0], np.cumsum(sizes)]), 0
-        self.count += len(entries)
-        self._part.unpacked_bytes += int(ends[-1])
-        while start < len(entries):
-            stop = min(int(np.searchsorted(ends, ends[start] + BLOCK - self._waiting_bytes)), len(entries))
-            self._waiting.append(entries.slice(start, stop - start))
-            self._waiting_bytes += ends[stop] - ends[start]
-            start = stop
-            if self._waiting_bytes >= BLOCK:
-                self._write_block()
-                if self._sink.tell() >= self._limit:
-                    yield from self.close()
+        )
 
-    def _write_block(self) -> None:
-        block = pa.concat_tables(self._waiting)
-        if not self._blocks:
-            self._sink = pa.BufferOutputStream()
-            self._file = pq.ParquetWriter(
-                self._sink,
-                block.schema,
-                compression="zstd",
-                use_dictionary=["kind", "classes", WIDENED],
-                use_byte_stream_split=["code.list.element", "numbers.list.element"],
-                write_statistics=False,
-            )
-        self._file.write_table(block, len(block))
-        self._blocks.append(len(block))
-        self._waiting, self._waiting_bytes = [], 0
+    def close(self) -> PackBuilder:
+        """Store the last shard. After this the builder can be pickled, joined and committed."""
+        self._writer.end_shard()
+        self._write_records()
+        self.shards, self.unpacked_bytes = self._writer.shards, self._writer.unpacked_bytes
+        self.records = [groups_table.join(self.records).combine_chunks()] if self.records else []
+        del self._writer, self._put, self._unwritten
+        return self
 
-    def close(self) -> Iterator[Shard]:
-        if self._waiting:
-            self._write_block()
-        if self._blocks:
-            self._file.close()
-            shard = Shard(f"{SHARDS}/{uuid.uuid4().hex}.parquet", self._sink.getvalue().to_pybytes())
-            self._part.shards.append(File.of(*shard, self._blocks))
-            self._blocks = []
-            del self._file, self._sink
-            yield shard
+    def join(self, other: PackBuilder) -> None:
+        self.records += [groups_table.shifted(table, self.entry_count) for table in other.records]
+        self.shards += other.shards
+        self.record_files += other.record_files
+        self.traits |= other.traits
+        self.needs |= other.needs
+        self.entry_count += other.entry_count
+        self.unpacked_bytes += other.unpacked_bytes
 
+    def commit(
+        self,
+        store: Store,
+        spec: Spec,
+        functions: Mapping[str, Callable[..., object]] | None,
+        facts: dict[str, str],
+        earlier: Pack | None = None,
+    ) -> tuple[Pack, pa.Table]:
+        """Write the groups table and then the manifest, and give the pack and that table.
 
-def store_shards(stream: Iterable[Shard | Part], store: Store) -> list[Part]:
-    """Upload the shards of a stream from this process, and give its parts."""
-    parts = []
-    for item in stream:
-        if isinstance(item, Shard):
-            store.put(*item)
-        else:
-            parts.append(item)
-    return parts
-
-
-@dataclass
-class Draft:
-    """A pack whose shards are in its store, and which lacks only its commit."""
-
-    spec: Spec
-    groups: pa.Table  # in order
-    shards: Sequence[File]
-    unpacked_bytes: int
-    libraries: dict[str, str]
-    python: str | None
-    facts: dict[str, str]
-    files: Mapping[str, bytes]  # a predict function, user code
-
-
-def commit(store: Store, draft: Draft) -> tuple[Manifest, str]:
-    """Check the winners, sweep the shards of lost attempts, and write the manifest. Gives its checksum too."""
-    stored = store.list(SHARDS)
-    for shard in draft.shards:
-        if fault := size_fault(shard, stored.pop(shard.name, None)):
-            raise StorageError(f"{shard.name} was uploaded to {store}, but now {fault}. Run the job again.")
-    store.delete(stored)
-    table, key_count = draft.groups, len(draft.spec.keys)
-    groups_file, pages = groups_table.serialize(table, key_count)
-    files = {GROUPS: groups_file, **draft.files}
-    for name, data in files.items():
-        store.put(name, data)
-    has_model = table["entry"].to_numpy() >= 0
-    is_group = table["level"].to_numpy() == key_count
-    statuses = table["status"].filter(is_group).value_counts().to_pylist()
-    counts = dict.fromkeys(("ok", "failed", "rejected"), 0) | {
-        row["values"]: row["counts"] for row in statuses
-    }
-    counts |= {
-        "fallbacks": int((~is_group).sum()),
-        "entries": int(has_model.sum()),
-        "compiled": table["not_compiled"].filter(has_model).null_count,
-        "unpacked_bytes": draft.unpacked_bytes,
-    }
-    listed = [File.of(name, data) for name, data in files.items()]
-    manifest = Manifest(
-        draft.spec, listed, list(draft.shards), pages, counts, draft.libraries, draft.python, draft.facts
-    )
-    data = manifest.to_bytes()
-    store.put(MANIFEST, data)
-    return manifest, digest(data)
+        ``earlier`` is the pack that models were carried from. With ``functions`` None, its functions stay.
+        """
+        spec = self.traits.complete(spec)
+        table = groups_table.in_order(groups_table.join(self.records), spec.keys)
+        stored = store.list(SHARDS)
+        for file in (*self.shards, *self.record_files):
+            if fault := size_fault(file, stored.pop(file.name, None)):
+                raise StorageError(
+                    f"{file.name} was uploaded to {store}, but now {fault}. Run the job again."
+                )
+        store.delete(stored)  # what lost attempts left
+        code = needs.Code() if spec.scoring_only else needs.gather(self.needs, functions, earlier)
+        files = {GROUPS: groups_table.to_parquet(table), **code.files}
+        for name, data in files.items():
+            store.put(name, data)
+        manifest = Manifest(
+            spec=spec,
+            files=[File.of(name, data) for name, data in files.items()],
+            shards=self.shards,
+            records=self.record_files,
+            pages=groups_table.page_starts(table, len(spec.keys)),
+            counts=groups_table.counts(table, len(spec.keys)) | {"unpacked_bytes": self.unpacked_bytes},
+            libraries=code.libraries,
+            python=code.python,
+            facts=facts,
+        )
+        store.put(MANIFEST, data := manifest.to_bytes())
+        return Pack(store, manifest, digest(data)), table

@@ -41,14 +41,13 @@ def records(columns: Sequence[Column], prefix: Sequence[pa.Array], count: int, *
     values["level"] = len(prefix)
     for name, kind in (FIELDS | {name: pa.float64() for name in values if name.startswith(METRIC)}).items():
         value = values.get(name)
-        is_column = isinstance(value, list | np.ndarray)
+        is_column = isinstance(value, list | np.ndarray | pa.ChunkedArray)
         table[name] = pa.array(value, kind) if is_column else pa.repeat(pa.scalar(value, kind), count)
     return pa.table(table)
 
 
 def replace(table: pa.Table, **columns: Any) -> pa.Table:
     for name, values in columns.items():
-        values = pa.repeat(values, len(table)) if isinstance(values, str) else values
         table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, FIELDS[name]))
     return table
 
@@ -67,10 +66,32 @@ def in_order(table: pa.Table, columns: Sequence[Column]) -> pa.Table:
     return table
 
 
-def serialize(table: pa.Table, key_count: int) -> tuple[bytes, list[list[str | None]]]:
-    """The file, and the first key of each of its pages."""
+def shifted(table: pa.Table, offset: int) -> pa.Table:
+    """The same records, with their entries numbered from ``offset`` on."""
+    entry = table["entry"].to_numpy()
+    return replace(table, entry=np.where(entry < 0, -1, entry + offset))
+
+
+def to_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     texts = [name for name, kind in FIELDS.items() if kind == pa.string()]
     pq.write_table(table, sink, PAGE, compression="zstd", use_dictionary=texts, write_statistics=False)
+    return sink.getvalue().to_pybytes()
+
+
+def page_starts(table: pa.Table, key_count: int) -> list[list[str | None]]:
+    """The level and key of each page's first row, column by column."""
     firsts = table.select(["level", *key_names(key_count)]).take(np.arange(0, len(table), PAGE))
-    return sink.getvalue().to_pybytes(), [column.cast(pa.string()).to_pylist() for column in firsts.columns]
+    return [column.cast(pa.string()).to_pylist() for column in firsts.columns]
+
+
+def counts(table: pa.Table, key_count: int) -> dict[str, int]:
+    has_model, is_group = table["entry"].to_numpy() >= 0, table["level"].to_numpy() == key_count
+    statuses = {
+        row["values"]: row["counts"] for row in table["status"].filter(is_group).value_counts().to_pylist()
+    }
+    return {status: statuses.get(status, 0) for status in ("ok", "failed", "rejected")} | {
+        "fallbacks": int((~is_group).sum()),
+        "entries": int(has_model.sum()),
+        "compiled": table["not_compiled"].filter(has_model).null_count,
+    }

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from mlflow_spark_groups.columns.column import Column, parts_of
 from mlflow_spark_groups.errors import DamagedPackError
@@ -23,8 +23,8 @@ SHARDS = "shards"
 WIDENED = "widened"  # a shard's column: the integer columns that a model was fitted on as floats, in JSON
 CHUNK = 1 << 17  # bytes under one checksum
 DIGEST = 32  # hexadecimal digits of a checksum
-_FILE_NAME = re.compile(rf"{GROUPS}|{FUNCTIONS}|{USER_CODE}|{DEFINITIONS}|code/[0-9a-f]{{32}}\.zip")
-_SHARD_NAME = re.compile(rf"{SHARDS}/[0-9a-f]{{32}}\.parquet")
+_FILE_NAME = re.compile(r"([\w-]+/)?[\w-]+\.\w+")  # which cannot lead out of the pack
+T = TypeVar("T")
 
 
 def digest(data: bytes | memoryview) -> str:
@@ -57,6 +57,7 @@ class Spec:
     order_by: list[Column] = field(
         default_factory=list
     )  # in which a model gets its rows, where that can matter
+    optional_order: list[Column] = field(default_factory=list)  # the same, but only used if the data has it
     has_predict: bool = False  # whether the user's function, and not a model's method, predicts
     functions_digest: int | None = None  # changes when the code of the user's functions does
     method: str = "predict"
@@ -100,7 +101,13 @@ class Manifest:
     libraries: dict[str, str]  # distribution -> version, for those that the pickles need
     python: str | None  # the version whose bytecode the pickles hold, if they hold any
     facts: dict[str, str]  # how the pack was made, for people
+    records: list[File] = field(default_factory=list)  # beside each shard, the records of its groups
+    requires: list[str] = field(default_factory=list)  # features that a reader must know; there are none yet
     format: int = FORMAT
+
+    @property
+    def all_files(self) -> list[File]:
+        return [*self.files, *self.shards, *self.records]
 
     def file(self, name: str) -> File | None:
         return next((file for file in self.files if file.name == name), None)
@@ -111,17 +118,22 @@ class Manifest:
     @classmethod
     def parse(cls, data: bytes, where: str) -> Manifest:
         try:
-            fields = json.loads(data)
-            require_known_format(fields["format"], where)
-            spec = fields["spec"]
-            for part in ("keys", "features", "outputs", "order_by"):
-                if fields["format"] == 1:
-                    spec[part] = [upgrade(column, part == "keys") for column in spec[part]]
-                spec[part] = [Column(**column) for column in spec[part]]
-            files, shards = ([File(**file) for file in fields[part]] for part in ("files", "shards"))
-            manifest = cls(**{**fields, "spec": Spec(**spec), "files": files, "shards": shards})
-            foreign = [file.name for file in files if not _FILE_NAME.fullmatch(file.name)]
-            foreign += [shard.name for shard in shards if not _SHARD_NAME.fullmatch(shard.name)]
+            found = json.loads(data)
+            require_known_format(found["format"], where)
+            if features := found.get("requires"):
+                raise DamagedPackError(
+                    f"The pack at {where} requires {features}. Upgrade mlflow-spark-groups."
+                )
+            spec = found["spec"]
+            for part in spec.keys() & {"keys", "features", "outputs", "order_by", "optional_order"}:
+                columns = (
+                    [upgrade(c, part == "keys") for c in spec[part]] if found["format"] == 1 else spec[part]
+                )
+                spec[part] = [_with_known_fields(Column, column) for column in columns]
+            for part in found.keys() & {"files", "shards", "records"}:
+                found[part] = [_with_known_fields(File, file) for file in found[part]]
+            manifest = _with_known_fields(cls, found | {"spec": _with_known_fields(Spec, spec)})
+            foreign = [file.name for file in manifest.all_files if not _FILE_NAME.fullmatch(file.name)]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedPackError(
                 f"{MANIFEST} of {where} is not a manifest ({error!r}). Restore it."
@@ -131,6 +143,16 @@ class Manifest:
                 f"{MANIFEST} of {where} lists {foreign[0]!r}, which cannot be a file of a pack. Restore the pack."
             )
         return manifest
+
+
+def _with_known_fields(kind: type[T], given: dict[str, Any]) -> T:
+    """A later release may add fields, which this one ignores."""
+    known = fields(kind)  # type: ignore[arg-type]
+    if lacking := [
+        f.name for f in known if f.name not in given and f.default is f.default_factory is MISSING
+    ]:
+        raise ValueError(f"a {kind.__name__.lower()} lacks the required {', '.join(lacking)}")
+    return kind(**{f.name: given[f.name] for f in known if f.name in given})
 
 
 def require_known_format(version: Any, where: str) -> None:

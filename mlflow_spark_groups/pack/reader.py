@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -49,9 +50,9 @@ class Pack:
     def open(cls, store: Store, checksum: str) -> Pack:
         """Open a pack whose manifest has this checksum, provided that every shard is there."""
         manifest, sizes = read_manifest(store, checksum), store.list(SHARDS)
-        for shard in manifest.shards:
-            if fault := size_fault(shard, sizes.get(shard.name)):
-                raise DamagedFileError(shard.name, str(store), fault)
+        for file in (*manifest.shards, *manifest.records):
+            if fault := size_fault(file, sizes.get(file.name)):
+                raise DamagedFileError(file.name, str(store), fault)
         identity = f"{checksum} {store}"
         if folder := store.local_path:  # a file that was touched since is checked again
             paths = (folder / file.name for file in (*manifest.files, *manifest.shards))
@@ -60,6 +61,16 @@ class Pack:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pack, (self.store, self.manifest, self.identity)
+
+    def for_columns(self, present: Collection[str]) -> Pack:
+        """The pack as it scores a frame of these columns: in its optional order, if they include that."""
+        order = self.spec.optional_order
+        return self._ordered if order and all(column.name in present for column in order) else self
+
+    @cached_property
+    def _ordered(self) -> Pack:
+        spec = replace(self.spec, order_by=self.spec.optional_order, optional_order=[])
+        return Pack(self.store, replace(self.manifest, spec=spec), self.identity)
 
     def cached(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
         return cache.memory.get((self.identity, key), make)
@@ -194,8 +205,9 @@ class Pack:
     def widened(self, entry: int) -> list[str]:
         """The integer and boolean columns that an entry's model was fitted on as floats."""
         block = int(self.block_of(entry))
-        if WIDENED not in (table := self.block(block)).column_names:  # as in format 1
+        if self.manifest.format == 1:
             return []
+        table = self.block(block)
         return json.loads(table[WIDENED][entry - int(self.block_starts[block])].as_py() or "[]")
 
     def bank(self, block: int) -> Bank:

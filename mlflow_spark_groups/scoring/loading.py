@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
-import pickle
 import sys
 from importlib import metadata
 from typing import Any
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.columns.column import names
-from mlflow_spark_groups.errors import DamagedPackError, GroupsError, ScoringError
+from mlflow_spark_groups.errors import GroupsError, ScoringError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.pack.code import pickling, restoring
+from mlflow_spark_groups.pack.code.needs import stored_definitions
 from mlflow_spark_groups.pack.manifest import DEFINITIONS, FUNCTIONS
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.predictor import Predictor
@@ -40,20 +39,6 @@ def _scope(pack: Pack) -> restoring.Scope:
         )
     pickling.require_unpickling_allowed()
     return pack.cached(DEFINITIONS, make)
-
-
-def stored_definitions(pack: Pack) -> dict[str, bytes]:
-    data = pack.read_file(DEFINITIONS)
-    return _PlainData(io.BytesIO(data)).load() if data else {}
-
-
-class _PlainData(pickle.Unpickler):
-    """Runs no code, so that a pack can be copied where pickles are forbidden."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise DamagedPackError(
-            f"{DEFINITIONS} names {module}.{name}, and may hold only bytes. Restore the pack."
-        )
 
 
 def version_changes(pack: Pack) -> str:

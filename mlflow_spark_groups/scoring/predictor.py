@@ -10,13 +10,11 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.columns.column import Column
-from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.arrays import for_arrays, ignores_names
 from mlflow_spark_groups.frameworks.base import Framework
-from mlflow_spark_groups.pack.manifest import Spec
+from mlflow_spark_groups.pack.traits import PREDICTION
 
-PREDICTION = "prediction"
+Answers = dict[str, np.ndarray]  # for each output, one value or one flat vector per row
 POINT_NAMES = (
     PREDICTION,
     "yhat",
@@ -26,7 +24,6 @@ POINT_NAMES = (
     "point",
     "median",
 )  # among several outputs
-MISMATCH = "a compiled form in this pack predicted otherwise than its model, on this release of its library"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,13 +58,14 @@ class Predictor:
         return "predict" in self.settings or not (is_plain or is_coarse or ignores_names(self.model))
 
     @property
+    def takes_matrix(self) -> bool:
+        return self.bare is not None
+
+    @property
     def takes_columns(self) -> bool:
         return self.framework.takes_columns and "predict" not in self.settings
 
-    def __call__(
-        self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str
-    ) -> dict[str, np.ndarray]:
-        """Each output as one value, or one flat vector, per row."""
+    def __call__(self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str) -> Answers:
         count = _count(rows)  # before the model can change its frame
         return _outputs(self._call(rows, method), count)
 
@@ -96,18 +94,11 @@ def _count(rows: pd.DataFrame | np.ndarray | dict[str, Any]) -> int:
     return len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
 
 
-def _outputs(result: Any, rows: int) -> dict[str, np.ndarray]:
+def _outputs(result: Any, rows: int) -> Answers:
     if isinstance(result, tuple):
         result = {f"_{i}": part for i, part in enumerate(result)}
     parts = result if isinstance(result, Mapping) else {PREDICTION: result}
     return {str(name): _per_row(part, rows) for name, part in parts.items()}
-
-
-def veto(spec: Spec) -> str | None:
-    """Why no model of this pack is compiled, if so."""
-    if spec.has_predict:
-        return "the pack has a predict function"
-    return None if spec.method in ("", "predict", "predict_proba") else f"the pack's method is {spec.method}"
 
 
 def _per_row(part: Any, rows: int) -> np.ndarray:
@@ -121,33 +112,3 @@ def _per_row(part: Any, rows: int) -> np.ndarray:
         order = np.argsort(part.index.to_numpy())
         array = array[order] if np.array_equal(part.index[order], np.arange(rows)) else array
     return array.reshape(rows) if array.size == rows else array.reshape(rows, -1)
-
-
-def describe_outputs(results: Mapping[str, np.ndarray]) -> list[Column]:
-    outputs = []
-    for name, array in results.items():
-        width = array.shape[1] if array.ndim > 1 else None
-        kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
-        types = {
-            "floating": "double",
-            "mixed-integer-float": "double",
-            "integer": "int64",
-            "boolean": "bool",
-            "string": "string",
-        }
-        if kind not in types:
-            raise InputError(f"The model predicts {kind} values. Predict numbers, booleans or text.")
-        outputs.append(
-            Column(name, "float" if width and array.dtype == np.float32 else types[kind], width=width)
-        )
-    return outputs
-
-
-def label_output(classes: set[Any]) -> tuple[list[Any], Column]:
-    """All labels of a pack's classifiers in order, and the column that holds one."""
-    kinds = set(map(type, classes))
-    if str in kinds and len(kinds) > 1:
-        raise InputError("Some models have text labels and others have numbers. Give the labels one type.")
-    kind = next(kind for kind in (str, float, int, bool) if kind in kinds)
-    name = {str: "string", float: "double", int: "int64", bool: "bool"}[kind]
-    return sorted(map(kind, classes)), Column(PREDICTION, name)

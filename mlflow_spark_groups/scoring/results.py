@@ -11,9 +11,9 @@ import pyarrow as pa
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.scoring.predictor import PREDICTION
+from mlflow_spark_groups.pack.traits import PREDICTION, PROBA
 
-PROBA, LEVEL = "predict_proba", "model_level"
+LEVEL = "model_level"
 _DTYPES = {"double": np.float64, "float": np.float32, "int64": np.int64, "bool": np.bool_, "string": object}
 
 

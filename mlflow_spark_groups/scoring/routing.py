@@ -20,9 +20,10 @@ from mlflow_spark_groups.compiled.inputs import REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring import loading, results
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
-from mlflow_spark_groups.scoring.results import PROBA, Scores
+from mlflow_spark_groups.scoring.results import Scores
 
 # The kernel goes round the models with about this many rows for each, so that the inputs stay in the cache.
 ROWS_PER_VISIT = 4096
@@ -34,6 +35,7 @@ def score(pack: Pack, frame: pd.DataFrame | pa.Table, method: str, on_unknown: s
             f"Expected a pandas DataFrame with the columns {names(pack.spec.inputs)}, but got "
             f"{type(frame).__name__}. For a Spark DataFrame, use transform."
         )
+    pack = pack.for_columns(frame.column_names if isinstance(frame, pa.Table) else frame.columns)
     batch = _Batch(pack, frame, method)
     strict = results.check_on_unknown(on_unknown or pack.spec.on_unknown) == "error"
     (rows,) = (batch.entries >= 0).nonzero()
@@ -157,7 +159,7 @@ class _Batch:
         """The rows in the order in which models get them, and where each call starts."""
         spec = self.pack.spec
         # Each group goes alone, even to a fallback.
-        call = list(self.keys) if spec.has_predict or spec.whole_groups else []
+        call = list(self.keys) if spec.has_predict or spec.whole_groups or spec.order_by else []
         if not spec.whole_groups:
             call += map(pa.array, self.columns.misfits.values())
         if not call and not spec.order_by:
@@ -208,7 +210,7 @@ class _Batch:
         widened = pack.widened(entry) if self._has_whole_numbers else []
         given: Any
         if (
-            predictor.bare is not None
+            predictor.takes_matrix
             and not widened
             and (matrix := self._columns.matrix(self._shown)) is not None
         ):
@@ -231,7 +233,7 @@ class _Batch:
     def _name(self, rows: np.ndarray) -> str:
         return keyed.describe(self.pack.spec.keys, self.keys, int(rows[0]))
 
-    def _store(self, answers: dict[str, np.ndarray], own_classes: Sequence[Any], rows: np.ndarray) -> None:
+    def _store(self, answers: dict[str, np.ndarray], model_classes: Sequence[Any], rows: np.ndarray) -> None:
         if len(answers) != len(self.outputs):
             raise ValueError(f"it gave the outputs {list(answers)}, and the pack has {names(self.outputs)}")
         classes = self.pack.cached("classes", self._class_positions) if self.pack.spec.classes else {}
@@ -242,7 +244,7 @@ class _Batch:
                 values[rows] = np.array([classes[label] for label in found.tolist()])[inverse]
             elif classes:
                 values[rows] = 0
-                values[rows[:, None], [classes[label] for label in own_classes]] = answer.reshape(
+                values[rows[:, None], [classes[label] for label in model_classes]] = answer.reshape(
                     len(rows), -1
                 )
             elif answer.shape[1:] != values.shape[1:]:

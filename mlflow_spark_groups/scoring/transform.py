@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import pyarrow as pa
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import locate, quoted
+from mlflow_spark_groups.engines.engine import Frame, Source
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, udfs
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import cache
@@ -22,6 +24,7 @@ from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import LEVEL
 from mlflow_spark_groups.scoring.routing import score
 
+logger = logging.getLogger(__name__)
 FEW_MODELS = 32  # calling this many once per batch costs less than a shuffle
 _SQL_TYPES = {"double": "double", "float": "float", "int64": "bigint", "bool": "boolean", "string": "string"}
 
@@ -34,7 +37,7 @@ class Request:
     whole_groups: bool | None
 
 
-def transform(pack: Pack, df: Any, request: Request) -> Any:
+def transform(pack: Pack, df: Frame, request: Request) -> Frame:
     is_spark = dataframes.is_spark(df)
     has_levels = bool(pack.manifest.counts["fallbacks"])
     for name in [request.output_col] + [LEVEL] * has_levels:
@@ -60,20 +63,27 @@ def transform(pack: Pack, df: Any, request: Request) -> Any:
 
 
 def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
+    fold = str.lower if dataframes.ignores_case(df) else str
+    present = [c.name for c in pack.spec.optional_order if fold(c.name) in map(fold, df.columns)]
+    pack = pack.for_columns(present)
     spec = pack.spec
     outputs = results.outputs_of(spec, request.method)
     results.check_on_unknown(request.on_unknown or spec.on_unknown)
     locate(names(spec.inputs), df.columns, dataframes.ignores_case(df))
     for key in spec.keys:
         keyed.canonical(pa.array([], dataframes.arrow_type(df, key.name)), key)
-    whole = spec.has_predict and not df.isStreaming if request.whole_groups is None else request.whole_groups
+    whole = (
+        bool(spec.has_predict or spec.order_by) and not df.isStreaming
+        if request.whole_groups is None
+        else request.whole_groups
+    )
     whole |= spec.whole_groups and request.whole_groups is None
     if whole and df.isStreaming:
         raise InputError(
             "This model needs all the rows of a group at once, and a stream never has them. Call transform "
             "inside foreachBatch, or pass whole_groups=False."
         )
-    source = pack_copies.for_executors(df.sparkSession, pack)
+    source = replace(pack_copies.for_executors(df.sparkSession, pack), pack=pack)
     arranged = df if df.isStreaming else _arrange(source, df, whole)
     task = partial(_score_batches, source, request, whole, has_levels)
     kind = _sql_type(outputs)
@@ -86,7 +96,7 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
     return scored
 
 
-def _arrange(source: pack_copies.Source, df: Any, whole: bool) -> Any:
+def _arrange(source: Source, df: Any, whole: bool) -> Any:
     """Choose the plan: score rows where they are, or first bring them to their models."""
     from pyspark.sql import functions as F
 
@@ -97,7 +107,12 @@ def _arrange(source: pack_copies.Source, df: Any, whole: bool) -> Any:
     fits = (
         counts["unpacked_bytes"] * (3 if uncompiled else 1) <= cache.memory_limit() or counts["entries"] == 1
     )
-    if fits and not whole and uncompiled <= FEW_MODELS:
+    stays = fits and not whole and uncompiled <= FEW_MODELS
+    logger.info(
+        "Rows are scored %s.",
+        "where they are" if stays else "after a shuffle by key" if fits else "after a shuffle by block",
+    )
+    if stays:
         return df
     tasks = max(2 * partitioning.cores(df.sparkSession), counts["unpacked_bytes"] >> 30)
     by_key = [dataframes.key_column(df, key.name) for key in keys]
@@ -129,7 +144,7 @@ def _keys(pack: Pack, table: pa.Table) -> list[pa.Array]:
     return [keyed.canonical(table[key.name], key) for key in pack.spec.keys]
 
 
-def _locate_batches(source: pack_copies.Source, batches: Iterator[pa.Table]) -> Iterator[pa.Array]:
+def _locate_batches(source: Source, batches: Iterator[pa.Table]) -> Iterator[pa.Array]:
     pack = source.open()
     for table in batches:
         entries, _ = pack.route(_keys(pack, table), len(table))
@@ -137,7 +152,7 @@ def _locate_batches(source: pack_copies.Source, batches: Iterator[pa.Table]) -> 
 
 
 def _score_batches(
-    source: pack_copies.Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
+    source: Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Array]:
     pack = source.open()
     for table in _whole_groups(pack, batches) if whole else batches:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.evaluation import metrics
+from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.internals.estimators import check_parameters
+from mlflow_spark_groups.scoring.calling import Calling
 from mlflow_spark_groups.training.array_features import picked_names
 
 
@@ -89,13 +91,32 @@ def weight_parameter(estimator: Any) -> str:
 
 def classifies(estimator: Any) -> bool | None:
     """Whether the estimator is a classifier, if that is known before it is fitted."""
+    if is_spark_ml(estimator):
+        from mlflow_spark_groups.frameworks.sparkml.pipelines import members
+
+        return any(part.hasParam("rawPredictionCol") for part in members(estimator))
     return is_classifier(estimator) if hasattr(estimator, "__sklearn_tags__") else None
 
 
-def metric_names(candidates: Mapping[str | None, Any]) -> tuple[str, ...]:
+def task_of(candidates: Mapping[str | None, Any], calling: Calling) -> bool | None:
+    """Whether the candidates classify, if known. Refuses those that cannot be called as the user asks."""
     kinds = {classifies(candidate) for candidate in candidates.values()} - {None}
     if len(kinds) > 1:
         raise InputError("The candidates mix classifiers and regressors. Give candidates of one kind.")
-    if not kinds:
-        return metrics.REGRESSION + metrics.CLASSIFICATION
-    return metrics.CLASSIFICATION if kinds.pop() else metrics.REGRESSION
+    for candidate in candidates.values():
+        if hasattr(candidate, "__sklearn_tags__"):
+            calling.check(candidate, calling.method or "predict", bool(classifies(candidate)))
+    return kinds.pop() if kinds else None
+
+
+def check_spark_ml(
+    candidates: Mapping[str | None, Any], df: object, targets: list[str], calling: Calling
+) -> None:
+    if not any(map(is_spark_ml, candidates.values())):
+        return
+    if isinstance(df, pd.DataFrame) or not jvm.is_classic(df):
+        raise InputError("A Spark ML estimator needs a DataFrame of a classic Spark session. Pass one.")
+    if not all(map(is_spark_ml, candidates.values())):
+        raise InputError("The candidates mix Spark ML estimators and others. Give candidates of one kind.")
+    if len(targets) != 1 or calling.functions:
+        raise InputError("A Spark ML estimator takes one target and no predict function. Leave out the rest.")

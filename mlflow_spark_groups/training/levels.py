@@ -1,155 +1,98 @@
-"""A whole training job on the driver: its levels, its verdict, and what it has to report."""
+"""The driver's side of a job: the groups, then each level of fallbacks, then what stays of the base."""
 
 from __future__ import annotations
 
-from collections import Counter
+import logging
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from mlflow_spark_groups.columns import keys as keyed
-from mlflow_spark_groups.errors import InputError, TrainingError, warn
+from mlflow_spark_groups.engines.engine import Engine, Grouping
+from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import groups_table
-from mlflow_spark_groups.pack.builder import Part, merge
+from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.pack.index import KeyIndex, keys_of
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.scoring.dependence import Dependence
-from mlflow_spark_groups.training import retraining, sparkml
+from mlflow_spark_groups.pack.traits import Dependence
+from mlflow_spark_groups.storage.store import Store
+from mlflow_spark_groups.training import summary
 from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.retraining import Base
+from mlflow_spark_groups.training.task import Level, TaskResult, Withdrawn
+
+logger = logging.getLogger(__name__)
 
 
-def fit_all(data: Any, driver: ModuleType, job: Job) -> tuple[Spec, Part]:
-    """Fit the groups and their fallbacks, and bring over what stays of the base."""
-    fitting, depth = sparkml if job.fits_on_jvm else driver, len(job.spec.keys)
-    if job.spec.whole_groups:
-        _refuse_mixed_series(job)
-    whole = Part()
-    for level in range(depth, -1 if job.fallback else depth - 1, -1):
-        whole = merge([whole, *fitting.fit_level(data, job, level)])
-        if whole.withdrawn:
-            return fit_all(data, driver, replace(job, withdrawn=job.withdrawn | whole.withdrawn))
-        if level == depth:
-            records = groups_table.join(whole.records)
-            job = retraining.after_groups(job, job.base.pack, records) if job.base else job
-            _judge(job, records, whole.abandoned)
-        if whole.dependence == Dependence.ORDER:
-            _refuse_mixed_series(job)
-    if (
-        whole.dependence == Dependence.ORDER
-        and not job.order_by
-        and not (job.spec.whole_groups or isinstance(data, pa.Table))
+def fit_levels(
+    engine: Engine, job: Job, base: Base | None, store: Store, withdrawn: Withdrawn = frozenset()
+) -> tuple[PackBuilder, Spec]:
+    """Store all the pack's shards. Gives the builder to commit, and the spec to commit it with."""
+    key_count, has_fallbacks = len(job.spec.keys), job.fallback or bool(base and base.has_fallbacks)
+    builder, results = PackBuilder(store.put, job.spec.scoring_only).close(), list[TaskResult]()
+    for depth in range(key_count, -1, -1) if has_fallbacks else [key_count]:
+        if (
+            has_fallbacks
+            and job.spec.order_by
+            and (job.spec.whole_groups or builder.traits.dependence == Dependence.ORDER)
+        ):
+            raise InputError(
+                "The models read their rows as one series, and a fallback would be fitted on many groups' series "
+                "mixed together. Leave out fallback."
+            )
+        for result in _run(engine, Level(job, depth, base, withdrawn), store):
+            if result.failed_check:
+                candidate, shortcut, reason = result.failed_check
+                logger.warning(
+                    "Starting again without the %s of %s: %s", shortcut, candidate or "the estimator", reason
+                )
+                return fit_levels(engine, job, base, store, withdrawn | {(candidate, shortcut)})
+            builder.join(result.builder)
+            results.append(result)
+        records = groups_table.join(
+            [*builder.records, *(table for result in results for table in result.skipped)]
+        )
+        if depth == key_count:
+            base = base and base.after_groups(records)
+            summary.judge(
+                job, records, any(result.gave_up for result in results), bool(base and not base.difference)
+            )
+    if builder.traits.dependence == Dependence.ORDER and not (
+        job.spec.order_by or job.spec.whole_groups or job.keeps_order
     ):
         raise InputError(
             "The models' predictions depend on the order of their rows, and a Spark DataFrame has none. Pass order_by."
         )
-    records = groups_table.join(whole.records)
-    records = fitted = _with_fallback_totals(records, depth) if job.fallback else records
-    whole.records, old = [records], records[:0]
-    if job.base:
-        records, old = retraining.split(job.base.pack, fitted, can_keep=not job.base_differs)
-        whole.records = [records]
-        carried = (
-            [retraining.inherited(job.base.pack, whole)]
-            if pc.any(pc.greater_equal(old["entry"], 0)).as_py()
-            else []
-        )
-        whole = merge([whole, *driver.carry(data, job, old), *carried])
-    _warn(job, fitted, old, whole.warnings)
-    needs_order = job.spec.has_predict or job.spec.whole_groups or whole.dependence == Dependence.ORDER
-    return job.spec if needs_order else replace(job.spec, order_by=[]), whole
+
+    records = _with_fallback_totals(records, key_count) if has_fallbacks else records
+    builder.records = [records]
+    from_base = base.carry(engine, builder, store, job.progress) if base else records[:0]
+    summary.warn_once(job, records, from_base, len(base.frozen) if base else 0, results)
+    if job.spec.has_predict or job.spec.whole_groups or builder.traits.dependence == Dependence.ORDER:
+        return builder, job.spec
+    # Scoring does not ask for an order that made no difference, but uses it if it could.
+    return builder, replace(
+        job.spec, order_by=[], optional_order=job.spec.order_by if builder.traits.dependence else []
+    )
 
 
-def _refuse_mixed_series(job: Job) -> None:
-    if job.fallback and job.order_by:
-        raise InputError(
-            "The models read their rows as one series, and a fallback would be fitted on many groups' series mixed "
-            "together. Leave out fallback."
-        )
+def _run(engine: Engine, level: Level, store: Store) -> list[TaskResult]:
+    job, is_fallback = level.job, level.depth < len(level.job.spec.keys)
+    label = f"Fitting fallback level {level.depth}" if is_fallback else "Fitting groups"
+    if job.fits_on_jvm:
+        from mlflow_spark_groups.training.sparkml_groups import fit_on_cluster
+
+        return [fit_on_cluster(engine.df, level, store, label)]
+    grouping = Grouping(job.spec.keys, level.depth, job.max_rows(level.depth), job.options.seed)
+    return engine.map_groups(level.fit, grouping, store, label if job.progress else None)
 
 
-def _with_fallback_totals(records: pa.Table, depth: int) -> pa.Table:
-    """A fallback's task may have seen only a thinned share of its rows, so count them from its groups."""
-    is_group = records["level"].to_numpy() == depth
-    members = records.filter(is_group)
-    owners = np.ravel(KeyIndex(records, depth).match(keys_of(members, depth), len(members)))
+def _with_fallback_totals(records: pa.Table, key_count: int) -> pa.Table:
+    """A fallback's task may have seen only a sample of its rows, so count them from its groups."""
+    members = records.filter(records["level"].to_numpy() == key_count)
+    owners = np.ravel(KeyIndex(records, key_count).match(keys_of(members, key_count), len(members)))
     totals = {}
     for name in ("rows", "unlabelled_rows"):
-        counts = np.tile(members[name].fill_null(0), depth + 1)
+        counts = np.tile(members[name].fill_null(0), key_count + 1)
         totals[name] = np.bincount(owners + 1, counts, len(records) + 1)[1:].astype(np.int64)
     return groups_table.replace(records, **totals)
-
-
-def _where(records: pa.Table, status: str) -> pa.Table:
-    return records.filter(pc.equal(records["status"], status))
-
-
-def _causes(job: Job, records: pa.Table) -> str:
-    errors, keys = records["error"].to_pylist(), keys_of(records, len(job.spec.keys))
-    lines = []
-    for error, count in Counter(errors).most_common(3):
-        row = errors.index(error)
-        example = keyed.describe(job.spec.keys[: records["level"][row].as_py()], keys, row)
-        lines.append(f"\n  {example}{f' and {count - 1:,} more' if count > 1 else ''}: {error}")
-    return "".join(lines)
-
-
-def _judge(job: Job, records: pa.Table, abandoned: bool) -> None:
-    failed, rejected = _where(records, "failed"), _where(records, "rejected")
-    if abandoned or len(failed) == len(records) or len(failed) > job.max_failed * len(records) + 1e-9:
-        extent = "groups tried before the job gave up" if abandoned else "groups"
-        raise TrainingError(
-            f"{len(failed):,} of {len(records):,} {extent} failed, so nothing was logged. Mend the cause, or raise "
-            f"max_failed (now {job.max_failed:g}) to keep the groups that fit.{_causes(job, failed)}"
-        )
-    if len(failed) + len(rejected) == len(records) and (job.base is None or job.base_differs):
-        raise TrainingError(
-            f"No group passed the gate, so nothing was logged. Loosen it or improve the model.{_causes(job, rejected)}"
-        )
-
-
-def _warn(job: Job, records: pa.Table, from_base: pa.Table, of_fits: dict[str, str]) -> None:
-    """One warning for all that was left out, and one for all that the fits warned of."""
-    is_group = records["level"].to_numpy() == len(job.spec.keys)
-    notes = []
-    if unlabelled := int(np.sum(records["unlabelled_rows"].fill_null(0).to_numpy()[is_group])):
-        where = "load_model(uri).groups.unlabelled_rows"
-        notes.append(f"{unlabelled:,} rows have no target and were left out (see {where}).")
-    for table, members in (("groups", records.filter(is_group)), ("fallbacks", records.filter(~is_group))):
-        if len(failed := _where(members, "failed")):
-            count = f"{len(failed):,} of {len(members):,}"
-            notes.append(f"{count} {table} failed (see load_model(uri).{table}):{_causes(job, failed)}")
-    fitted = records.filter(pc.equal(records["origin"], retraining.FITTED))
-    if len(partly := _where(fitted, "ok").filter(pc.field("error").is_valid())):
-        notes.append(
-            f"A candidate failed in {len(partly):,} groups, which chose among the others:{_causes(job, partly)}"
-        )
-    if len(kept := from_base.filter(pc.field("origin") == retraining.KEPT)):
-        notes.append(f"{len(kept):,} groups keep their model from base:{_causes(job, kept)}")
-    if job.frozen:
-        notes.append(
-            f"{len(job.frozen):,} fallbacks were carried from base unchanged, as the data lacks some of their groups."
-        )
-    if notes:
-        warn("\n".join(notes))
-    if of_fits:
-        listed = "".join(f"\n  {category}: {text}" for category, text in of_fits.items())
-        warn(f"The estimator warned while fitting some groups:{listed}")
-
-
-def summary(table: pa.Table, key_count: int) -> dict[str, float]:
-    """Metrics for the logged model. Like the report's, they cover every group that was measured, rejected or not."""
-    table = table.filter(pc.equal(table["level"], key_count))
-    figures = {
-        "groups": len(table),
-        **{f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")},
-    }
-    figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
-    for name in (name for name in table.column_names if name.startswith(groups_table.METRIC)):
-        values, metric = table[name].to_numpy(), name.removeprefix(groups_table.METRIC)
-        if (values := values[np.isfinite(values)]).size:
-            figures |= {f"mean_{metric}": values.mean(), f"median_{metric}": np.median(values)}
-    return {name: float(value) for name, value in figures.items()}

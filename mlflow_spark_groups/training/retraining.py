@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-from types import ModuleType
-from typing import Any
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,64 +14,167 @@ import pyarrow.compute as pc
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.chunks import Chunk
 from mlflow_spark_groups.columns.column import names
-from mlflow_spark_groups.engines.spark.pack_copies import Source
+from mlflow_spark_groups.engines.engine import Engine, Source
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import groups_table
-from mlflow_spark_groups.pack.builder import Part
+from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.pack.index import keys_of
 from mlflow_spark_groups.pack.manifest import FUNCTIONS
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.scoring.dependence import Dependence
-from mlflow_spark_groups.scoring.results import PROBA
+from mlflow_spark_groups.pack.shards import Put
+from mlflow_spark_groups.pack.traits import PROBA
+from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.job import Job
 
-FITTED, CARRIED, KEPT = "fitted", "carried", "kept"
-_OTHER_TASK = "one of the two has classifiers and the other does not"
+FITTED, CARRIED, KEPT = "fitted", "carried", "kept"  # a record's origin
 _SHRUNK = "shrunk"  # never stored: it stops the job
+_OTHER_TASK = "one of the two has classifiers and the other does not"
+logger = logging.getLogger(__name__)
 
 
-def with_base(data: Any, driver: ModuleType, job: Job, source: Source) -> Job:
-    """Refuse, before any fit, a base whose models this job would have to carry and could not."""
-    base = source.pack
-    old, new = base.spec, job.spec
-    facts = {
-        "keys": lambda spec: [f"{key.name}: {key.arrow}" for key in spec.keys],
-        "features": lambda spec: names(spec.features),
-        "target": lambda spec: spec.targets or new.targets,  # models packed without data have none
-        "scoring_only": lambda spec: spec.scoring_only,
-        "a predict function": lambda spec: spec.has_predict,
-    }
-    for what, fact in facts.items():
-        if fact(old) != fact(new):
-            raise InputError(
-                f"base differs in {what}: it has {fact(old)}, and this job has {fact(new)}. "
-                "Make them the same, or train without base."
-            )
-    had_fallbacks, differs = bool(base.manifest.counts["fallbacks"]), next(_differences(job, base), None)
-    if differs or (job.fallback and not had_fallbacks):
-        table, keys = base.groups(), driver.distinct_keys(data, new.keys)
-        absent = (table["level"].to_numpy() == len(new.keys)) & (table["entry"].to_numpy() >= 0)
-        found = base.index()[0].match(keys, len(keys[0]) if keys else 1)[-1]
-        absent[found[found >= 0]] = False
-        if absent.any():
-            example = keyed.describe(new.keys, keys_of(table, len(new.keys)), int(absent.argmax()))
+@dataclass(frozen=True)
+class Base:
+    source: Source
+    allow_fewer_rows: bool
+    difference: str | None  # how this job would call the base's models otherwise, so that none can stay
+    frozen: frozenset[int] = frozenset()  # rows of the base's table: fallbacks that the data cannot refit
+
+    @classmethod
+    def open(cls, pack: Pack, engine: Engine, job: Job, allow_fewer_rows: bool) -> Base:
+        """Refuse, before any fit, a base whose models the job would have to carry and could not."""
+        keys = job.spec.keys
+        facts = {
+            "keys": lambda spec: [f"{key.name}: {key.arrow}" for key in spec.keys],
+            "features": lambda spec: names(spec.features),
+            "target": lambda spec: spec.targets or job.spec.targets,  # models packed without data have none
+            "scoring_only": lambda spec: spec.scoring_only,
+            "a predict function": lambda spec: spec.has_predict,
+        }
+        for what, fact in facts.items():
+            if fact(pack.spec) != fact(job.spec):
+                raise InputError(
+                    f"base differs in {what}: it has {fact(pack.spec)}, and this job has {fact(job.spec)}. "
+                    "Make them the same, or train without base."
+                )
+        base = cls(engine.share(pack), allow_fewer_rows, next(_differences(job, pack), None))
+        if base.difference or (job.fallback and not base.has_fallbacks):
+            table, given = pack.groups(), engine.distinct_keys(keys)
+            absent = _absent(pack, table, given) & (table["entry"].to_numpy() >= 0)
             why = (
-                f"their models cannot be carried, because {differs}"
-                if differs
+                f"their models cannot be carried, because {base.difference}"
+                if base.difference
                 else "new fallbacks would not see their rows"
             )
-            raise InputError(
-                f"The data lacks {absent.sum():,} of base's groups, such as {example}, and {why}. Pass the rows of "
-                "all groups, undo that change, or train without base."
+            if absent.any():
+                example = keyed.describe(keys, keys_of(table, len(keys)), int(absent.argmax()))
+                raise InputError(
+                    f"The data lacks {absent.sum():,} of base's groups, such as {example}, and {why}. Pass the rows "
+                    "of all groups, undo that change, or train without base."
+                )
+        if base.difference:
+            logger.info("Every group is fitted again, because %s.", base.difference)
+        return base
+
+    @property
+    def has_fallbacks(self) -> bool:
+        return bool(self.source.pack.manifest.counts["fallbacks"])
+
+    def origins(self, chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
+        """On an executor: for each group of a chunk, whether to fit it."""
+        pack, origins = self.source.open(), np.full(len(chunk.rows), FITTED, object)
+
+        def read() -> tuple[tuple[np.ndarray, np.ndarray], int]:
+            table = pack.groups(["rows", "fingerprint", "status"])
+            settled = pc.if_else(
+                pc.equal(table["status"], "failed"), 0, table["fingerprint"]
+            )  # failures are retried
+            rows, known = (
+                np.append(column.fill_null(0).to_numpy(), 0) for column in (table["rows"], settled)
             )
-    return replace(job, base=source, base_differs=differs, fallback=job.fallback or had_fallbacks)
+            return (rows, known), 2 * rows.nbytes
+
+        earlier_rows, earlier_fingerprints = pack.cached("fingerprints", read)
+        found = pack.index()[0].match(chunk.keys, len(origins))[-1]
+        if len(chunk.keys) == len(pack.spec.keys) and not self.allow_fewer_rows:
+            origins[2 * chunk.rows < earlier_rows[found]] = _SHRUNK
+        if not self.difference:
+            origins[(earlier_fingerprints[found] == fingerprints) | np.isin(found, list(self.frozen))] = (
+                CARRIED
+            )
+        return origins
+
+    def after_groups(self, records: pa.Table) -> Base:
+        """Refuse data that looks like a delta, and freeze each fallback that has a group outside ``records``."""
+        pack = self.source.pack
+        old, keys = pack.groups(), pack.spec.keys
+        if len(shrunk := records.filter(pc.field("origin") == _SHRUNK)):
+            raise InputError(
+                f"{len(shrunk):,} groups have under half of the rows that they had in base: "
+                f"{keyed.describe(keys, keys_of(shrunk, len(keys)), 0)} has {shrunk['rows'][0]} and had "
+                f"{old['rows'][int(_rows_in(pack, shrunk)[0])]}. A refit uses only the rows given, so pass all the "
+                "rows of each group, or pass allow_fewer_rows=True if this is meant."
+            )
+        absent = old.filter(_absent(pack, old, keys_of(records, len(keys))))
+        above = pack.index()[0].match(keys_of(absent, len(keys)), len(absent))[:-1]
+        return self if self.difference else replace(self, frozen=frozenset(np.unique(above).tolist()) - {-1})
+
+    def carry(self, engine: Engine, builder: PackBuilder, store: Store, progress: bool) -> pa.Table:
+        """Give the builder each record and model of the base that no new one replaces. Returns those records."""
+        pack, records = self.source.pack, groups_table.join(builder.records)
+        old, found = pack.groups(), _rows_in(pack, records)
+        has_model = old["entry"].to_numpy() >= 0
+        has_lost_model = np.append(has_model, False)[found] & np.asarray(
+            pc.not_equal(records["status"], "ok")
+        )
+        keeps_model = has_lost_model & (not self.difference)
+        is_new = ~keeps_model & np.asarray(pc.equal(records["origin"], FITTED))
+        origin, error = np.full(len(old), CARRIED, object), np.array(old["error"].to_numpy(), object)
+        origin[found[keeps_model]] = KEPT
+        reasons = records["error"].filter(keeps_model).to_numpy()
+        error[found[keeps_model]] = "The refit gave no model, so the earlier one stays. " + reasons
+        stays = ~has_model if self.difference else np.ones(len(old), bool)
+        stays[found[is_new & (found >= 0)]] = False
+        old = groups_table.replace(old, origin=origin, error=error).filter(stays).sort_by("entry")
+        # A fit function shows only now what its models predict.
+        if (
+            (stays & has_model).any()
+            and builder.entry_count
+            and bool(builder.traits.classes) != bool(pack.spec.classes)
+        ):
+            raise InputError(f"Models of base cannot be carried, because {_OTHER_TASK}. Train without base.")
+        builder.records = [records.filter(is_new)]
+        label = "Carrying over" if progress else None
+        for carried in engine.map_parts(partial(_carry, self.source), old, store, label) if len(old) else ():
+            builder.join(carried)
+        return old
+
+
+def _carry(source: Source, records: pa.Table, put: Put) -> PackBuilder:
+    builder = PackBuilder(put, scoring_only=False)
+    builder.carry(source.open(), records)
+    return builder.close()
+
+
+def _rows_in(pack: Pack, records: pa.Table) -> np.ndarray:
+    """Each record's row in the pack's groups table, or -1."""
+    levels = pack.index()[0].match(keys_of(records, len(pack.spec.keys)), len(records))
+    return np.array(levels)[records["level"].to_numpy(), np.arange(len(records))]
+
+
+def _absent(pack: Pack, table: pa.Table, keys: Sequence[pa.Array]) -> np.ndarray:
+    """Which rows of the pack's groups table are groups that are not among these keys."""
+    absent = np.append(table["level"].to_numpy() == len(keys), False)
+    absent[pack.index()[0].match(keys, len(keys[0]) if keys else 1)[-1]] = False
+    return absent[:-1]
 
 
 def _differences(job: Job, base: Pack) -> Iterator[str]:
     """The ways in which this job's pack would call a model of the base otherwise than the base does."""
     old, new = base.spec, job.spec
-    if (base.manifest.file(FUNCTIONS) or job.functions) and old.functions_digest != new.functions_digest:
+    if (
+        base.manifest.file(FUNCTIONS) or job.calling.functions
+    ) and old.functions_digest != new.functions_digest:
         yield "the predict, preprocess or postprocess function changed"
     usual = {"", "predict", "forward", PROBA} if old.classes else {"", "predict", "forward"}
     if old.method != new.method and not {old.method, new.method} <= usual:
@@ -86,82 +189,5 @@ def _differences(job: Job, base: Pack) -> Iterator[str]:
     by_value = base.manifest.counts["compiled"] == base.manifest.counts["entries"]
     for before, now in zip(old.shown, new.shown, strict=False):
         is_alike = by_value and {before.type, now.type} <= {"int32", "int64", "double"}
-        if before.differs_from(now) and not is_alike:
-            change = (
-                "has other categories" if before.form == now.form else f"was {before.form} and is {now.form}"
-            )
+        if (change := before.change_to(now)) and not is_alike:
             yield f"the column {now.name!r} {change}"
-
-
-def inherited(base: Pack, fitted: Part) -> Part:
-    """What the new pack has to know about the models that it takes from the base."""
-    spec = base.spec
-    if fitted.entries and bool(fitted.classes) != bool(
-        spec.classes
-    ):  # a fit function shows its task only now
-        raise InputError(f"Models of base cannot be carried, because {_OTHER_TASK}. Train without base.")
-    dependence = (
-        Dependence.NONE if not spec.whole_groups else Dependence.ORDER if spec.order_by else Dependence.ROWS
-    )
-    return Part(classes=set(spec.classes), outputs=spec.outputs, dependence=dependence)
-
-
-def origins(job: Job, chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
-    """On an executor: for each group of a chunk, whether to fit it."""
-    result = np.full(len(chunk.rows), FITTED, object)
-    if job.base is None:
-        return result
-    base = job.base.open()
-
-    def facts() -> tuple[tuple[np.ndarray, np.ndarray], int]:
-        table = base.groups(["rows", "fingerprint", "status"])
-        # Failures are tried again.
-        settled = pc.if_else(pc.equal(table["status"], "failed"), 0, table["fingerprint"])
-        rows, known = (np.append(column.fill_null(0).to_numpy(), 0) for column in (table["rows"], settled))
-        return (rows, known), 2 * rows.nbytes
-
-    earlier_rows, earlier_fingerprints = base.cached("fingerprints", facts)
-    found = base.index()[0].match(chunk.keys, len(result))[-1]
-    if len(chunk.keys) == len(job.spec.keys) and not job.allow_fewer_rows:
-        result[2 * chunk.rows < earlier_rows[found]] = _SHRUNK
-    if not job.base_differs:
-        result[(earlier_fingerprints[found] == fingerprints) | np.isin(found, list(job.frozen))] = CARRIED
-    return result
-
-
-def _rows_in_base(base: Pack, records: pa.Table) -> np.ndarray:
-    levels = base.index()[0].match(keys_of(records, len(base.spec.keys)), len(records))
-    return np.array(levels)[records["level"].to_numpy(), np.arange(len(records))]
-
-
-def after_groups(job: Job, base: Pack, records: pa.Table) -> Job:
-    """Refuse what looks like a delta, and freeze each fallback that has a group outside ``records``."""
-    old, found, keys = base.groups(), _rows_in_base(base, records), job.spec.keys
-    if (shrunk := np.flatnonzero(pc.equal(records["origin"], _SHRUNK))).size:
-        row = int(shrunk[0])
-        raise InputError(
-            f"{len(shrunk):,} groups have under half of the rows that they had in base: "
-            f"{keyed.describe(keys, keys_of(records, len(keys)), row)} has {records['rows'][row]} and had "
-            f"{old['rows'][int(found[row])]}. A refit uses only the rows given, so pass all the rows of each group, "
-            "or pass allow_fewer_rows=True if this is meant."
-        )
-    absent = old["level"].to_numpy() == len(keys)
-    absent[found[found >= 0]] = False
-    above = base.index()[0].match(keys_of(old.filter(absent), len(keys)), int(absent.sum()))[:-1]
-    return job if job.base_differs else replace(job, frozen=frozenset(np.unique(above).tolist()) - {-1})
-
-
-def split(base: Pack, records: pa.Table, can_keep: bool) -> tuple[pa.Table, pa.Table]:
-    """The new records that stand, and the base's records that stand beside them."""
-    old, found = base.groups(), _rows_in_base(base, records)
-    had_model = np.append(old["entry"].to_numpy() >= 0, False)[found]
-    kept = had_model & np.asarray(pc.not_equal(records["status"], "ok")) & can_keep
-    stands = ~kept & np.asarray(pc.equal(records["origin"], FITTED))
-    origin, error = np.full(len(old), CARRIED, object), old["error"].to_numpy().copy()
-    origin[found[kept]] = KEPT
-    error[found[kept]] = (
-        "The refit gave no model, so the earlier one stays. " + records["error"].filter(kept).to_numpy()
-    )
-    remains = np.ones(len(old), bool) if can_keep else old["entry"].to_numpy() < 0
-    remains[found[stands & (found >= 0)]] = False
-    return records.filter(stands), groups_table.replace(old, origin=origin, error=error).filter(remains)

@@ -18,10 +18,9 @@ from mlflow_spark_groups.columns.conversion import from_arrow, to_floats
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.values import Values
 from mlflow_spark_groups.compiled.inputs import Inputs
+from mlflow_spark_groups.evaluation.splits import held_out_sizes
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel
 from mlflow_spark_groups.training.job import Job
-
-FEWEST_PER_SIDE = 2  # a group that cannot give training and held-out rows this many each is not split
 
 
 def _sums(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -73,18 +72,18 @@ class Rows:
     def span(self, group: int) -> slice:
         return slice(self.starts[group], self.starts[group + 1])
 
-    def in_order(self, level: int, keep_order: bool) -> tuple[Rows, np.ndarray]:
+    def in_order(self, depth: int) -> tuple[Rows, np.ndarray]:
         """Each group's rows in the order that `train` promises, and a fingerprint of each group."""
         hashes = np.zeros(len(self.table), np.uint64)
-        keys = names(self.job.spec.keys[:level])
+        keys = names(self.job.spec.keys[:depth])
         for name in sorted(set(self.table.column_names) - set(keys)):
             hashes = mix(hashes + _bits(one_chunk(self.table[name])))
         table = self.table
         group = np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
-        if self.job.order_by:
-            ordering = [sortable(table[name], name, i == 0) for i, name in enumerate(self.job.order_by)]
+        if order_by := names(self.job.spec.order_by):
+            ordering = [sortable(table[name], name, i == 0) for i, name in enumerate(order_by)]
             order = keyed.sort_order([pa.array(group), *ordering, pa.array(hashes)])
-        elif keep_order:
+        elif self.job.keeps_order:
             return self, _sums(hashes, self.sizes)
         else:  # a chunk has fewer than 2**20 groups
             order = np.argsort(group << np.uint64(44) | hashes >> np.uint64(20))
@@ -104,9 +103,8 @@ class Rows:
     def split(self) -> tuple[Rows, Rows]:
         """Training rows and held-out rows."""
         options = self.job.options
-        held = np.ceil(np.round(self.sizes * (options.test_size or 0), 9)).astype(np.int64)
-        held[np.minimum(held, self.sizes - held) < FEWEST_PER_SIDE] = 0
-        if self.job.order_by:
+        held = held_out_sizes(self.sizes, options.test_size or 0)
+        if self.job.spec.order_by:
             chosen = positions(self.sizes) >= np.repeat(self.sizes - held, self.sizes)
         else:
             chosen = draw(positions(self.sizes), held, self.sizes, options.seed + 2**32)
@@ -122,12 +120,26 @@ class Rows:
         """One group's rows, which do not depend on the groups beside it, and are the caller's to change."""
         return self.values.frame(columns, self.span(group))
 
+    def shows(self, group: int) -> set[object]:
+        """What a group's rows could reveal of a model: a lag needs enough rows, and a column that varies."""
+        varying = {name for name, changes in self._changes.items() if changes[group]}
+        return varying | set(range(int(self.sizes[group]).bit_length()))
+
+    @cached_property
+    def _changes(self) -> dict[str, np.ndarray]:
+        """For each feature, whether it varies within each group."""
+        firsts, found = np.repeat(self.starts[:-1], self.sizes), {}
+        for name in names(self.job.spec.features):
+            bits = _bits(one_chunk(self.table[name]))
+            found[name] = np.logical_or.reduceat(bits != bits[firsts], self.starts[:-1])
+        return found
+
     @cached_property
     def matrix(self) -> np.ndarray | None:
         return self.values.matrix(names(self.job.spec.model_features))
 
     @cached_property
-    def inputs(self) -> tuple[Inputs, np.ndarray]:
+    def kernel_inputs(self) -> tuple[Inputs, np.ndarray]:
         return for_kernel(self.values, self.job.spec.model_features, len(self.table))
 
     @cached_property

@@ -1,121 +1,153 @@
-"""The one training function: a stream of rows sorted by key in, shards and records out."""
+"""One task of a training job: rows sorted by key in, shards and records out."""
 
 from __future__ import annotations
 
-import json
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.chunks import Chunk, Slicer
-from mlflow_spark_groups.errors import UnusableModelError
-from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.pack import cache, groups_table
-from mlflow_spark_groups.pack.builder import Part, Shard, ShardWriter
-from mlflow_spark_groups.pack.manifest import WIDENED
-from mlflow_spark_groups.training import learners as fast
-from mlflow_spark_groups.training import retraining
+from mlflow_spark_groups.pack.builder import PackBuilder
+from mlflow_spark_groups.pack.shards import Put
+from mlflow_spark_groups.training import learners, retraining
+from mlflow_spark_groups.training.encoder import COMPILED_FORM, FAST_FIT, Encoder, FailedCheck
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.estimator import Fitted, Fitter, candidate_errors, labels_in
+from mlflow_spark_groups.training.learners.protocol import NOTES, Learner
 from mlflow_spark_groups.training.rows import Rows
+from mlflow_spark_groups.training.selection import Selection, select
 
 PIECE_BYTES = 16 << 20  # of models held between two writes
-Scores = dict[str, np.ndarray]
+Withdrawn = frozenset[tuple[str | None, str]]  # a candidate, and the shortcut that failed its check
 
 
-def fit_stream(
-    batches: Iterable[pa.RecordBatch],
-    job: Job,
-    level: int,
-    keep_order: bool,
-    on_progress: Callable[[int], Any] = int,
-) -> Iterator[Shard | Part]:
-    """Fit a model for each value of the first ``level`` keys. Groups must come in no meaningful order."""
-    task = _Task(job, level)
-    slicer = Slicer(
-        job.spec.keys[:level], job.spec.targets, job.max_rows(level), task.max_bytes, job.options.seed
-    )
-    for chunk in slicer.chunks(batches):
-        yield from task.fit_chunk(chunk, keep_order, on_progress)
-        if task.is_over:
-            break
-    yield from task.writer.close()
-    yield task.part
+@dataclass(frozen=True)
+class Level:
+    """The work of fitting a model for each value of the first ``depth`` keys."""
 
+    job: Job
+    depth: int
+    base: retraining.Base | None
+    withdrawn: Withdrawn
 
-class _Task:
-    def __init__(self, job: Job, level: int) -> None:
-        self.job, self.level, self.part = job, level, Part()
-        self.writer = ShardWriter(self.part, job.spec.scoring_only)
-        self.max_bytes = cache.megabytes("GROUP", 1024)
-        self.fitters = [fast.fitter(estimator, job, self.part) for estimator in job.candidates.values()]
-        self.is_fallback = level < len(job.spec.keys)
-        self.piece_size, self.seen, self.failed = 1, 0, 0
-        # Were at most `max_failed` of the groups to fail, this many would never all do so by chance.
-        self.patience = (
-            max(30, math.log(1e-12) / math.log(job.max_failed or 1e-12)) if job.max_failed < 1 else math.inf
-        )
-
-    @property
-    def is_over(self) -> bool:
-        """After a failed check the job starts again, so what this task would go on to fit is of no use."""
-        return self.part.abandoned or bool(self.part.withdrawn)
-
-    def fit_chunk(self, chunk: Chunk, keep_order: bool, on_progress: Callable[[int], Any]) -> Iterator[Shard]:
-        rows, hashes = Rows(self.job, chunk.table, chunk.sizes).in_order(self.level, keep_order)
-        fingerprints = (hashes + chunk.rows.astype(np.uint64) ^ np.uint64(self.job.digest)).view(np.int64)
-        origins = retraining.origins(self.job, chunk, fingerprints)
-
-        def record(members: np.ndarray, **values: Any) -> None:
-            facts = {
-                "rows": chunk.rows[members],
-                "unlabelled_rows": (chunk.rows - chunk.labelled)[members],
-                "sampled": ((chunk.sizes > 0) & (chunk.sizes < chunk.labelled))[members],
-                "origin": origins[members],
-                "entry": -1,
-            }
-            prefix = [column.take(members) for column in chunk.keys]
-            self.part.records.append(
-                groups_table.records(self.job.spec.keys, prefix, len(members), **facts | values)
+    def learners(self) -> dict[str | None, Learner]:
+        job, made = self.job, {}
+        for name, candidate in job.candidates.items():
+            encoder = Encoder(
+                job.spec, job.calling, (name, COMPILED_FORM) not in self.withdrawn, job.float_target
             )
-            self.seen += len(members)
-            on_progress(int(chunk.rows[members].sum()))
+            made[name] = learners.learner_for(candidate, job, encoder, (name, FAST_FIT) not in self.withdrawn)
+        return made
 
-        is_due = origins == retraining.FITTED
-        if not is_due.all():
-            record(np.flatnonzero(~is_due), status="ok")
-        if (empty := np.flatnonzero(is_due & (chunk.sizes == 0))).size:
-            record(empty, status="failed", error=[self._why_empty(count) for count in chunk.labelled[empty]])
-            self.seen -= len(empty)  # they are not a random draw: they come ahead of their chunk
-        due = np.flatnonzero(is_due & (chunk.sizes > 0))
-        while len(due) and not self.is_over:
-            members, due = due[: self.piece_size], due[self.piece_size :]
+    def fit(
+        self, batches: Iterable[pa.RecordBatch], put: Put, on_progress: Callable[[int], object]
+    ) -> TaskResult:
+        """Fit one task's groups, which must come in no meaningful order."""
+        job, task = self.job, Task(self, put, on_progress)
+        slicer = Slicer(
+            job.spec.keys[: self.depth],
+            job.spec.targets,
+            job.max_rows(self.depth),
+            task.max_bytes,
+            job.options.seed,
+        )
+        try:
+            for chunk in slicer.chunks(batches):
+                task.fit_chunk(chunk)
+                if task.result.gave_up:
+                    break
+        except FailedCheck as failure:
+            task.result.failed_check = failure.args
+        return task.finish()
+
+
+@dataclass
+class TaskResult:
+    builder: PackBuilder
+    skipped: list[pa.Table] = field(
+        default_factory=list
+    )  # records of the groups that were not fitted, and why
+    warnings: dict[str, str] = field(default_factory=dict)  # of the fits, one per category
+    gave_up: bool = False  # its first groups all failed, so it went no further
+    failed_check: tuple[Any, ...] = ()  # the candidate, the shortcut, and how it differed
+
+
+class Task:
+    def __init__(self, level: Level, put: Put, on_progress: Callable[[int], object]) -> None:
+        self.level, self.job, self._on_progress = level, level.job, on_progress
+        self.result = TaskResult(PackBuilder(put, self.job.spec.scoring_only))
+        self.max_bytes = cache.megabytes("GROUP", 1024)
+        is_fallback = level.depth < len(self.job.spec.keys)
+        self.gate = None if is_fallback else self.job.gate
+        self._learners, self._piece_size = level.learners(), 1
+        self._tried, self._all_failed = 0, True
+        # If at most `max_failed` of the groups fail, this many in a row never do so by chance.
+        chance = self.job.max_failed or 1e-12
+        self._patience = math.inf if is_fallback or chance == 1 else max(30, math.log(1e-12, chance))
+
+    def fit_chunk(self, chunk: Chunk) -> None:
+        rows, hashes = Rows(self.job, chunk.table, chunk.sizes).in_order(self.level.depth)
+        fingerprints = (hashes + chunk.rows.astype(np.uint64) ^ np.uint64(self.job.digest)).view(np.int64)
+        due = self.due_groups(chunk, fingerprints)
+        while len(due) and not self.result.gave_up:
+            members, due = due[: self._piece_size], due[self._piece_size :]
             with warnings.catch_warnings(record=True) as caught:
-                fitted, values = self._fit_piece(rows.select(members))
+                selection = select(self._learners, rows.select(members), self.job, self.gate)
             for warning in caught:
-                self.part.warnings.setdefault(
+                self.result.warnings.setdefault(
                     warning.category.__name__, " ".join(str(warning.message).split())
                 )
-            is_ok = values["status"] == "ok"
-            widened = {group: json.dumps(columns) for group, columns in fitted.widened.items() if columns}
-            kept = fitted.table.append_column(
-                WIDENED, pa.array(_column(widened, len(members)) or pa.nulls(len(members)), pa.string())
-            )
-            kept = kept if is_ok.all() else kept.filter(is_ok)
-            entry = np.where(is_ok, self.writer.count + np.cumsum(is_ok) - 1, -1)
-            record(members, entry=entry, fingerprint=fingerprints[members], **values)
-            self.part.classes |= labels_in(kept)
-            yield from self.writer.add(kept)
-            self.failed += len(fitted.errors)
-            self.part.abandoned = self.failed == self.seen >= self.patience and not self.is_fallback
-            growth = 2 if self.failed == self.seen else 8
-            self.piece_size = max(
-                1, min(growth * self.piece_size, PIECE_BYTES * len(members) // fitted.table.nbytes)
-            )
+            self.store(chunk, members, selection, fingerprints[members])
+            self._tried += len(members)
+            self._all_failed &= bool((selection.columns["status"] == "failed").all())
+            self.result.gave_up = self._all_failed and self._tried >= self._patience
+            # Pieces grow until their models take PIECE_BYTES, and slowly while nothing but failures is seen.
+            fitting = PIECE_BYTES * len(members) // selection.fitted.table.nbytes
+            self._piece_size = max(1, min((2 if self._all_failed else 8) * self._piece_size, fitting))
+
+    def due_groups(self, chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
+        """The groups of a chunk that are to be fitted. The others are recorded."""
+        base = self.level.base
+        origins = base.origins(chunk, fingerprints) if base else np.full(len(chunk.rows), retraining.FITTED)
+        is_due = origins == retraining.FITTED
+        if len(skipped := np.flatnonzero(~is_due)):
+            self.result.skipped.append(self._records(chunk, skipped, status="ok", origin=origins[skipped]))
+            self._all_failed = False
+        if len(empty := np.flatnonzero(is_due & (chunk.sizes == 0))):
+            errors = [self._why_empty(count) for count in chunk.labelled[empty]]
+            self.result.builder.add_records(self._records(chunk, empty, status="failed", error=errors))
+        return np.flatnonzero(is_due & (chunk.sizes > 0))
+
+    def store(
+        self, chunk: Chunk, members: np.ndarray, selection: Selection, fingerprints: np.ndarray | None
+    ) -> None:
+        builder, table = self.result.builder, selection.fitted.table
+        is_ok, entry = selection.columns["status"] == "ok", np.full(len(members), -1)
+        entry[is_ok] = builder.add_entries(
+            (table if is_ok.all() else table.filter(is_ok)).drop_columns(list(NOTES))
+        )
+        notes = {name: table[name] for name in NOTES} | selection.columns
+        builder.add_records(self._records(chunk, members, entry=entry, fingerprint=fingerprints, **notes))
+        for learner in selection.winners:
+            builder.traits |= learner.encoder.traits
+            builder.needs |= learner.encoder.needs
+
+    def _records(self, chunk: Chunk, members: np.ndarray, **columns: Any) -> pa.Table:
+        self._on_progress(int(chunk.rows[members].sum()))
+        defaults = {
+            "rows": chunk.rows[members],
+            "unlabelled_rows": (chunk.rows - chunk.labelled)[members],
+            "sampled": ((chunk.sizes > 0) & (chunk.sizes < chunk.labelled))[members],
+            "origin": retraining.FITTED,
+            "entry": -1,
+        }
+        prefix = [column.take(members) for column in chunk.keys]
+        return groups_table.records(self.job.spec.keys, prefix, len(members), **defaults | columns)
 
     def _why_empty(self, labelled: int) -> str:
         if not labelled:
@@ -125,94 +157,6 @@ class _Task:
             "sample, use a Spark ML estimator, or raise MLFLOW_SPARK_GROUPS_GROUP_MB."
         )
 
-    def _fit_piece(self, rows: Rows) -> tuple[Fitted, dict[str, Any]]:
-        job, count, options = self.job, len(rows), self.job.options
-        training, judged = rows.split() if options.test_size else (rows, rows)
-        wants_scores = job.spec.targets and (
-            options.test_size or (options.train_metrics and not job.spec.has_predict)
-        )
-        attempts = [fitter.fit_for(training, judged if wants_scores else None) for fitter in self.fitters]
-        all_scores = [
-            _measure(fitter, attempt, judged)
-            if wants_scores and (options.test_size or fitter.predicts_its_past)
-            else {}
-            for fitter, attempt in zip(self.fitters, attempts, strict=True)
-        ]
-        choice, scores = _choose(attempts, all_scores, count)
-        pieces = [
-            (attempt, np.where(choice == i, np.arange(count), -1)) for i, attempt in enumerate(attempts)
-        ]
-        fitted = Fitted.gather(pieces, count) if len(attempts) > 1 else attempts[0]
-
-        status, errors = np.full(count, "ok", object), np.full(count, None, object)
-        for group in {group for attempt in attempts for group in attempt.errors} if len(attempts) > 1 else ():
-            pairs = zip(job.candidates, attempts, strict=True)
-            errors[group] = candidate_errors(
-                {name: a.errors[group] for name, a in pairs if group in a.errors}
-            )
-        if job.gate and not self.is_fallback:
-            for group in np.flatnonzero(~np.broadcast_to(job.gate.passes(scores), count)).tolist():
-                status[group] = "rejected"
-                errors[group] = job.gate.reason(scores, group)
-        status[list(fitted.errors)] = "failed"
-        fit_rows = training.sizes
-        if options.refit and options.test_size:
-            again = (status == "ok") & (judged.sizes > 0)
-            subsets = [
-                (fitter, np.flatnonzero(again & (choice == i))) for i, fitter in enumerate(self.fitters)
-            ]
-            refits = [
-                (fitter.fit_for(rows.select(members), None), members)
-                for fitter, members in subsets
-                if len(members)
-            ]
-            fitted = Fitted.gather([(fitted, np.arange(count)), *refits], count)
-            fit_rows = np.where(again, rows.sizes, fit_rows)
-        failed = list(fitted.errors)
-        status[failed], errors[failed] = "failed", list(fitted.errors.values())
-
-        prefix = options.metric_prefix
-        return fitted, {
-            "status": status,
-            "error": errors,
-            "fit_rows": fit_rows,
-            "candidate": np.array(list(job.candidates), object)[choice],
-            "params": _column(fitted.params, count),
-            "not_compiled": _column(fitted.not_compiled, count),
-            **{
-                prefix + name: np.where(status == "failed", np.nan, values) for name, values in scores.items()
-            },
-        }
-
-
-def _measure(fitter: Fitter, fitted: Fitted, rows: Rows) -> Scores:
-    if rows.truth.ndim > 1 if fitter.classifies else rows.truth.dtype.kind not in "fiub":
-        if fitter.job.options.test_size and len(fitted.errors) < len(rows):
-            raise UnusableModelError(
-                f"The models' predictions cannot be measured against {', '.join(fitter.job.spec.targets)}: metrics "
-                "need numeric targets, or one target of labels that the models predict. Leave out test_size."
-            )
-        return {}
-    predicted = fitter.predict(fitted, rows)
-    return metrics.measure(
-        rows.truth, predicted, bool(fitter.classifies), rows.sizes, rows.weights, fitter.job.binary
-    )
-
-
-def _choose(attempts: list[Fitted], all_scores: list[Scores], count: int) -> tuple[np.ndarray, Scores]:
-    """Per group, the best candidate. The first wins ties."""
-    if len(attempts) == 1:
-        return np.zeros(count, np.intp), all_scores[0]
-    merit, missing = np.empty((len(attempts), count)), np.full(count, np.nan)
-    for own, attempt, scores in zip(merit, attempts, all_scores, strict=True):
-        own[:] = metrics.merit(scores)
-        own[list(attempt.errors)] = -np.inf
-    choice = merit.argmax(axis=0)
-    names = dict.fromkeys(name for scores in all_scores for name in scores)
-    return choice, {
-        name: np.array([s.get(name, missing) for s in all_scores])[choice, np.arange(count)] for name in names
-    }
-
-
-def _column(notes: dict[int, str], count: int) -> list[str | None] | None:
-    return [notes.get(group) for group in range(count)] if notes else None
+    def finish(self) -> TaskResult:
+        self.result.builder.close()
+        return self.result

@@ -172,3 +172,18 @@ def test_names_follow_sparks_case_rule(spark):
             model.transform(new)
     finally:
         spark.conf.unset("spark.sql.caseSensitive")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pd.period_range("2024-09", periods=3, freq="M"),
+        pd.to_timedelta([1, 90, 3000], "min").as_unit("us"),
+        pd.date_range("2024", periods=3, freq="5h").time,
+    ],
+)
+def test_periods_durations_and_times_of_day_are_restored_from_text(values):
+    df = pd.DataFrame({"store": 1, "x": values, "sales": [1.0, 2, 3]})
+    model = trained(df[::-1], Recording(), features=["x"], order_by="x")
+    assert model[1].rows_.x.tolist() == df.x.tolist()
+    assert model.predict(df).tolist() == model.predict(df.astype({"x": str})).tolist() == [1, 2, 3]

@@ -18,7 +18,7 @@ from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.pack import builder, cache
+from mlflow_spark_groups.pack import cache, shards
 from mlflow_spark_groups.pack.manifest import digest
 from mlflow_spark_groups.storage.store import Store
 from tests.support.data import assert_close, fit_each, predict_each, sales, saved
@@ -75,19 +75,20 @@ def test_entries_come_back_in_order_from_capped_shards(sizes, cuts):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_SPARK_GROUPS_SHARD_MB", "1")
-        shards = builder.ShardWriter(part := builder.Part(), False)
-        edges = sorted({0, *cuts, 8})
-    written = [s for a, b in itertools.pairwise(edges) for s in shards.add(table[a:b])] + list(shards.close())
-    files = [pq.ParquetFile(pa.BufferReader(shard.data)) for shard in written]
+        writer = shards.ShardWriter((written := {}).__setitem__)
+    for start, end in itertools.pairwise(sorted({0, *cuts, 8})):
+        writer.add(table[start:end])
+    writer.end_shard()
+    files = [pq.ParquetFile(pa.BufferReader(data)) for data in written.values()]
     assert pa.concat_tables(file.read(table.column_names) for file in files).to_pylist() == table.to_pylist()
     assert [[f.metadata.row_group(i).num_rows for i in range(f.num_row_groups)] for f in files] == [
-        s.blocks for s in part.shards
+        s.blocks for s in writer.shards
     ]
-    assert all(len(shard.data) < 2**20 + builder.BLOCK + max(sizes) for shard in written)
+    assert all(len(data) < 2**20 + shards.BLOCK + max(sizes) for data in written.values())
 
 
 @given(
-    name=st.sampled_from(["shards/*", "groups.parquet", "manifest.json"]),
+    name=st.sampled_from(["shards/*.parquet", "groups.parquet", "manifest.json"]),
     place=st.floats(0, 0.9999),
     bit=st.integers(0, 7),
 )
@@ -128,6 +129,38 @@ def test_a_newer_format_says_to_upgrade(pack):
     rewrite_manifest(pack, lambda manifest: manifest.update(format=3))
     with pytest.raises(sg.GroupsError, match="format version 3.*Upgrade"):
         sg.load_model(pack)
+
+
+def test_unknown_fields_are_ignored_and_missing_or_required_ones_are_named(pack):
+    def grow(manifest):
+        for part in (manifest, manifest["spec"], manifest["spec"]["keys"][0], manifest["shards"][0]):
+            part["added_later"] = 1
+        del manifest["spec"]["on_unknown"]
+
+    rewrite_manifest(pack, grow)
+    assert_close(sg.load_model(pack).predict(DATA), predict_each(MODELS, DATA))
+    rewrite_manifest(pack, lambda manifest: manifest["spec"].pop("features"))
+    with pytest.raises(sg.GroupsError, match="spec lacks the required features"):
+        sg.load_model(pack)
+    rewrite_manifest(pack, lambda manifest: manifest.update(requires=["pooling"]))
+    with pytest.raises(sg.GroupsError, match="requires .*pooling.*Upgrade"):
+        sg.load_model(pack)
+
+
+def test_each_shard_has_its_records_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_SPARK_GROUPS_SHARD_MB", "1")
+    packed = saved({key: Ballast(key, 400_000) for key in range(8)}, tmp_path / "packed", features=["price"])
+    for folder in (tmp_path / "packed", tmp_path / "copy"):
+        if not folder.exists():
+            saved(packed, folder)
+        found = {}
+        for shard in folder.glob("shards/*.parquet"):
+            models = pq.read_table(shard)["model"]
+            for record in pq.read_table(shard.with_suffix(".records")).to_pylist():
+                found[record["key0"]] = (
+                    Ballast(record["key0"], 400_000).weight in models[record["entry"]].as_py()
+                )
+        assert found == dict.fromkeys(range(8), True) and len(list(folder.glob("shards/*.records"))) == 3
 
 
 def test_a_stray_shard_is_reported_and_never_read(pack):

@@ -16,7 +16,7 @@ from sklearn.metrics import r2_score
 import mlflow_spark_groups as sg
 from tests.support.data import fit_each, predict_each, sales, saved
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd, **env):

@@ -133,3 +133,32 @@ def test_a_worker_is_recognised_whichever_socket_spark_uses(monkeypatch):
         assert not workers.in_spark_worker() or name == "PYTHON_UNIX_DOMAIN_ENABLED"
         monkeypatch.setenv(name, "1")
     assert workers.in_spark_worker()
+
+
+@pytest.mark.parametrize("promoting", [1, 10, 100])
+def test_a_lag_of_a_rare_flag_is_found_and_is_not_taken_for_reordering(promoting, monkeypatch):
+    random = np.random.default_rng(0)
+    df = pd.DataFrame({"store": np.repeat(np.arange(100), 30), "day": np.tile(np.arange(30), 100)})
+    df["promo"] = ((random.random(3000) < 0.2) & (df.store < promoting)) * 1.0
+    df = df.assign(sales=10 + 50 * df.groupby("store").promo.shift().fillna(0)).sample(frac=1, random_state=0)
+    lagging = make_pipeline(FunctionTransformer(lambda X: X.shift().fillna(0)), LinearRegression())
+    model = trained(df, lagging, order_by="day")
+    assert_close(model.predict(df), df.sales)
+    with pytest.raises(sg.GroupsError, match="no column 'day'"):
+        model.predict(df.drop(columns="day"))
+
+
+def test_filling_gaps_is_found_without_gaps_and_an_unnoticed_lag_still_gets_its_order(spark, tmp_path):
+    df = series().assign(sales=lambda d: d.price)
+    filling = make_pipeline(FunctionTransformer(lambda X: X.ffill().fillna(0)), LinearRegression())
+    with pytest.raises(sg.GroupsError, match="no column 'day'"):
+        trained(df, filling, order_by="day").predict(df.drop(columns="day"))
+
+    hidden = make_pipeline(FunctionTransformer(lambda X: X.where(X < 99, X.shift())), LinearRegression())
+    model, new = trained(df, hidden, order_by="day"), df.assign(price=df.price.mask(df.day % 7 == 6, 100))
+    new["expected"] = new.price.where(new.price < 99, new.sort_values("day").groupby("store").price.shift())
+    for scored in (
+        model.transform(new),
+        model.transform(to_spark(spark, new, tmp_path).repartition(3)).toPandas(),
+    ):
+        assert_close(scored.prediction, scored.expected)

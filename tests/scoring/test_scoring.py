@@ -18,7 +18,7 @@ from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeClassifier
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.pack import builder
+from mlflow_spark_groups.pack import shards
 from mlflow_spark_groups.scoring import routing
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, saved, to_spark, trained
 
@@ -128,7 +128,7 @@ def test_bad_rows_name_their_column_or_group(tmp_path, spark):
 
 def test_a_large_frame_goes_round_the_models_several_times(tmp_path, monkeypatch):
     monkeypatch.setattr(routing, "ROWS_PER_VISIT", 3)
-    monkeypatch.setattr(builder, "BLOCK", 4000)
+    monkeypatch.setattr(shards, "BLOCK", 4000)
     df = sales()
     models = fit_each(df, RandomForestRegressor(2)) | fit_each(df[df.store % 3 == 0], SVR())
     assert_close(saved(models, tmp_path / "pack").predict(df), predict_each(models, df))

@@ -140,7 +140,9 @@ def test_failures_among_the_first_keys_do_not_stop_the_job(engine):
         ({"a": Ridge(), "b": LogisticRegression()}, {"test_size": 0.2}, "mix classifiers and regressors"),
         (KNeighborsRegressor(), {"weight": "promo"}, "takes no sample weights"),
         (Ridge(), {"on_unknown": "skip"}, "'error' or 'null'"),
-        (Ridge(), {"registered_name": "x"}, "no argument 'registered_name'"),
+        (Ridge(), {"registered_name": "x"}, "no argument 'registered_name'.*mean 'registered_model_name'"),
+        (Ridge(), {"tset_size": 0.2}, "Did you mean 'test_size'"),
+        (LogisticRegression(), {"method": "decision_function"}, "^method is 'decision_function'"),
         (Ridge(), {"method": "predict_proba"}, "predict_proba"),
     ],
 )

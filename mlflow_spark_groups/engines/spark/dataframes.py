@@ -9,6 +9,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_spark_groups.columns.column import Column
+from mlflow_spark_groups.columns.keys import canonical
 from mlflow_spark_groups.columns.names import locate, quoted
 from mlflow_spark_groups.errors import InputError
 
@@ -110,3 +112,14 @@ def key_column(df: Any, name: str) -> Any:
         # NaN is null; -0.0 is 0.0.
         return F.when(~F.isnan(key), key + F.lit(0).cast(_declared(df, name)))
     return key.cast("string") if pa.types.is_string(kind) else key  # the cast drops a collation
+
+
+def collectable_key(df: Any, key: Column) -> Any:
+    """A key for ``collect``, which would give a timestamp in the driver's local time, where an hour repeats."""
+    from pyspark.sql import functions as F
+
+    return F.unix_micros(column(key.name)) if key.type == "instant" else key_column(df, key.name)
+
+
+def collected_key(values: Sequence[object], key: Column) -> pa.Array:
+    return canonical(pa.array(values, key.arrow if key.type == "instant" else None), key)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import shutil
 import tempfile
 import uuid
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from mlflow_spark_groups.engines.engine import Source
 from mlflow_spark_groups.engines.spark import partitioning, shipping
 from mlflow_spark_groups.errors import GroupsError
 from mlflow_spark_groups.pack.reader import Pack
@@ -22,21 +23,8 @@ from mlflow_spark_groups.storage.store import Store
 
 # A folder that some executors see may be missing on those that join later, so a pack this small is sent anyway.
 ALWAYS_SENT = 256 << 20
+logger = logging.getLogger(__name__)
 _sources: weakref.WeakKeyDictionary[Any, dict[str, Source]] = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Source:
-    pack: Pack
-    copy: str | None = None  # the name under which Spark unpacks the copy
-
-    def open(self) -> Pack:
-        """The pack, as this executor reads it."""
-        if self.copy is None:
-            return self.pack
-        from pyspark import SparkFiles
-
-        return Pack(Store(SparkFiles.get(self.copy)), self.pack.manifest, self.pack.identity)
 
 
 def for_executors(spark: Any, pack: Pack) -> Source:
@@ -74,10 +62,11 @@ def _probe(store: Store, name: str, batches: Iterator[pa.RecordBatch]) -> Iterat
 
 
 def _send(spark: Any, pack: Pack) -> str:
+    logger.info("Executors cannot read %s, so Spark sends them a copy.", pack.store)
     scratch, name = Path(tempfile.mkdtemp(prefix="pack-")), f"pack-{uuid.uuid4().hex}"
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Spark serves the file from here
-    (scratch / name / "shards").mkdir(parents=True)
     for file in (*pack.manifest.files, *pack.manifest.shards):
+        (scratch / name / file.name).parent.mkdir(parents=True, exist_ok=True)
         pack.store.download(file.name, scratch / name / file.name)
     archive = shutil.make_archive(str(scratch / name), "zip", scratch / name)
     shutil.rmtree(scratch / name)

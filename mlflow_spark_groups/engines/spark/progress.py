@@ -16,11 +16,11 @@ _GROUP = "spark.jobGroup.id"
 
 
 @contextmanager
-def task_progress(spark: Any, label: str, show: bool) -> Iterator[None]:
+def task_progress(spark: Any, label: str | None) -> Iterator[None]:
     """Count the tasks of the jobs run inside, and cancel them if the caller is interrupted."""
     context = partitioning.context(spark)
     if context is None:  # Spark Connect shows a bar of its own, and cancels on Ctrl-C
-        with tqdm(desc=label, total=1, unit="job", disable=not show) as bar:
+        with tqdm(desc=label, total=1, unit="job", disable=not label) as bar:
             yield
             bar.update()
         return
@@ -37,11 +37,11 @@ def task_progress(spark: Any, label: str, show: bool) -> Iterator[None]:
         bar.refresh()
 
     def watch() -> None:
-        while show and not done.wait(1):
+        while label and not done.wait(1):
             refresh()
 
     context.setLocalProperty(_GROUP, group)
-    with tqdm(desc=label, total=1, unit="task", disable=not show) as bar:
+    with tqdm(desc=label, total=1, unit="task", disable=not label) as bar:
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
         try:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import json
 import pickle
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from mlflow_spark_groups import bootstrap, errors
@@ -15,18 +15,17 @@ from mlflow_spark_groups.pack.code import archives, pickling, restoring
 from mlflow_spark_groups.storage import environment
 
 Task = Callable[[Iterator[Any]], Iterator[Any]]
-_OUR_ERROR = re.compile(r"mlflow_spark_groups\.[\w.]*?(\w+Error): (.*)")
-_PYTHON_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
+# Spark passes on only an exception's text, so a task's error travels in it as JSON between these marks.
+_BEGIN, _END = "<task-error>", "</task-error>"
 
 
-def ship(task: Task, user_code: bytes | None = None) -> Task:
-    """Wrap a task so that unpickling the wrapper imports nothing of ours."""
-    seen: set[Any] = set()
-    with archives.named(user_code):
-        pickled = pickling.dumps(task, seen)
+def ship(task: Task, reports_errors: bool = True) -> Task:
+    """Wrap a task so that unpickling the wrapper imports nothing of ours. `plain_errors` reads what it reports."""
+    seen: pickling.Needs = set()
+    pickled = pickling.dumps(task, seen)
     needs = pickling.definitions_in(seen), pickling.archives_in(seen)
-    arguments = (pickled, *needs, environment.forwarded_settings())
-    loader = Path(bootstrap.__file__).read_text(encoding="utf-8")
+    arguments = (pickled, *needs, environment.forwarded_settings(), reports_errors)
+    loader = inspect.getsource(bootstrap)
     archive = archives.package_archive()
 
     def shipped(batches):  # type: ignore[no-untyped-def]  # annotations would be pickled too
@@ -56,14 +55,30 @@ def run(
     definitions: dict[str, bytes],
     zips: dict[str, bytes],
     settings: dict[str, str],
+    reports_errors: bool,
     batches: Iterator[Any],
 ) -> Iterator[Any]:
     with environment.applied(settings), task_threads():
         environment.prepare_home()
         archives.packages_folder()  # child processes that this task starts may serve a later job's code_paths
-        with restoring.Scope(definitions, zips.get).entered():
-            function = pickle.loads(task)
-        yield from function(batches)
+        try:
+            with restoring.Scope(definitions, zips.get).entered():
+                function = pickle.loads(task)
+            yield from function(batches)
+        except Exception as error:
+            if reports_errors and not isinstance(error, ModuleNotFoundError):  # which the wrapper explains
+                error.add_note(_BEGIN + json.dumps(_describe(error)) + _END)
+            raise
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    """The name of the class in `errors` to raise on the driver, and its message."""
+    kind = next((kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__), None)
+    return (
+        (kind, str(error))
+        if kind
+        else ("SparkJobError", f"The Spark job failed: {type(error).__name__}: {error}")
+    )
 
 
 @contextmanager
@@ -76,9 +91,14 @@ def plain_errors() -> Iterator[None]:
         yield
     except (PySparkException, Py4JError) as error:
         text = str(error)
-        if ours := _OUR_ERROR.findall(text):
-            raise getattr(errors, ours[-1][0], errors.DamagedPackError)(ours[-1][1]) from None
-        causes = _PYTHON_ERROR.findall(text) if "Traceback" in text else []
-        cause = causes[-1] if causes else re.split(r"\n\s+at |\nDriver stacktrace|\nJVM stacktrace", text)[0]
-        cause = cause.rpartition("most recent failure: ")[2].strip()
-        raise errors.SparkJobError(f"The Spark job failed: {cause}") from None
+        if _END in (reported := text.rpartition(_BEGIN)[2]):
+            kind, message = json.loads(reported.partition(_END)[0])
+            raise getattr(errors, kind)(message) from None
+        for stack in ("\n\tat ", "\nDriver stacktrace", "\nJVM stacktrace"):
+            text = text.partition(stack)[0]
+        cause = (
+            text.strip().splitlines()[-1]
+            if "Traceback" in text
+            else text.rpartition("most recent failure: ")[2]
+        )
+        raise errors.SparkJobError(f"The Spark job failed: {cause.strip()}") from None

@@ -40,10 +40,10 @@ def call(df: Any, task: shipping.Task, inputs: list[str], result_type: str) -> A
         else:
             arguments.append(column)
     if takes_arrow:
-        function = shipping.ship(partial(_on_arrow, task, kinds))
+        function = shipping.ship(partial(_on_arrow, task, kinds), reports_errors=False)
         make, given, result = F.arrow_udf, pa.Array, pa.Array
     else:
-        function = shipping.ship(partial(_on_pandas, task, kinds, flagged))
+        function = shipping.ship(partial(_on_pandas, task, kinds, flagged), reports_errors=False)
         make = F.pandas_udf
         given = pd.Series
         result = pd.DataFrame if result_type.startswith("struct") else pd.Series

@@ -1,85 +1,89 @@
-"""The code that a new pack stores, and the libraries and Python that it needs."""
+"""From what pickles need to the code that a new pack stores, and the libraries and Python that it pins."""
 
 from __future__ import annotations
 
+import io
 import pickle
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NoReturn
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.errors import DamagedPackError, InputError
 from mlflow_spark_groups.pack.code import archives, libraries, pickling
 from mlflow_spark_groups.pack.code.definitions import BYTECODE
-from mlflow_spark_groups.pack.index import keys_of
-from mlflow_spark_groups.pack.manifest import DEFINITIONS, FUNCTIONS, GROUPS, USER_CODE, Spec
+from mlflow_spark_groups.pack.code.pickling import Definition, Needs
+from mlflow_spark_groups.pack.manifest import DEFINITIONS, FUNCTIONS, USER_CODE
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.scoring.loading import stored_definitions
-from mlflow_spark_groups.training.retraining import FITTED
 
+_CARRIED = "<carried>"  # among the needs: some pickle comes from an earlier pack
 # A checksum follows a pickle's opcode for a text of 32 bytes, or the prefix of a mounted zip's name.
 _CHECKSUM = re.compile(rb"(?:\x8c\x20|%b)([0-9a-f]{32})" % archives.PREFIX.encode())
 
 
-def gather(
-    spec: Spec,
-    seen: set[Any],
-    functions: Mapping[str, Any] | None,
-    archive: bytes | None,
-    earlier: Pack | None,
-    groups: pa.Table,
-) -> tuple[dict[str, bytes], dict[str, str], str | None]:
-    """The files, the libraries' versions and the Python version for pickles that were made with ``seen``.
+@dataclass
+class Code:
+    files: dict[str, bytes] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+    python: str | None = None
 
-    Models that come from ``earlier`` bring their code along. Names are checksums, so versions lie side by side.
-    With ``functions`` None, the new pack is a copy of ``earlier``.
-    """
-    if spec.scoring_only:
-        return {}, {}, None
-    with archives.named(archive):
-        files = {FUNCTIONS: pickling.dumps(dict(functions), seen)} if functions else {}
-    files |= pickling.archives_in(seen | {archives.mount(archive).__name__} if archive else seen)
-    definitions = pickling.definitions_in(seen)
-    versions = libraries.versions(name for name in seen if isinstance(name, str) and name != BYTECODE)
-    python = pickling.PYTHON if BYTECODE in seen else None
-    carried = groups.filter((pc.field("origin") != FITTED) & (pc.field("entry") >= 0)) if earlier else None
-    if earlier and (functions is None or carried):
-        if python and earlier.manifest.python not in (None, python):
-            raise InputError(
-                f"base holds code for Python {earlier.manifest.python}, and this is {python}. Train without base."
-            )
-        python, versions = python or earlier.manifest.python, earlier.manifest.libraries | versions
-        old = stored_definitions(earlier)
-        names = {file.name for file in earlier.manifest.files} - {GROUPS, DEFINITIONS, *files}
-        if functions is not None:
-            optional = {name for name in names if name not in (FUNCTIONS, USER_CODE)}
-            checksums = {*old.keys() - definitions.keys(), *(Path(name).stem for name in optional)}
-            used = _referred_to(checksums, earlier, carried, old)
-            old = {key: data for key, data in old.items() if key in used}
-            names = names & {USER_CODE} | {name for name in optional if Path(name).stem in used}
-        definitions = old | definitions
-        files |= {name: earlier.read_file(name) or b"" for name in sorted(names)}
-    if definitions:
+
+class _PlainData(pickle.Unpickler):
+    """Runs no code, so that a pack can be copied where pickles are forbidden."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise DamagedPackError(
+            f"{DEFINITIONS} names {module}.{name}, and may hold only bytes. Restore the pack."
+        )
+
+
+def stored_definitions(pack: Pack) -> dict[str, bytes]:
+    def read() -> tuple[dict[str, bytes], int]:
+        data = pack.read_file(DEFINITIONS)
+        return (_PlainData(io.BytesIO(data)).load(), len(data)) if data else ({}, 1)
+
+    return pack.cached("definitions", read)
+
+
+def of_stored(pack: Pack, pickles: Iterable[pa.Scalar]) -> Needs:
+    """The definitions and zips that some of a pack's pickles use, whose checksums they hold as text."""
+    found: Needs = {_CARRIED}
+    if len(pack.manifest.files) == 1:  # only the groups table
+        return found
+    definitions = stored_definitions(pack)
+    keys = {key.decode() for data in pickles for key in _CHECKSUM.findall(data.as_py() or b"")}
+    found |= {Definition(key, definitions[key]) for key in keys & definitions.keys()}
+    keys |= {inner.decode() for key in keys for inner in _CHECKSUM.findall(definitions.get(key, b""))}
+    return found | {archives.PREFIX + key for key in keys if pack.manifest.file(archives.file_name(key))}
+
+
+def gather(needs: Needs, functions: Mapping[str, Callable[..., object]] | None, earlier: Pack | None) -> Code:
+    """Files are named by checksum, so carried models' code lies beside newer versions of it."""
+    files, given = {}, archives.given.get()
+    if functions:
+        files[FUNCTIONS] = pickling.dumps(dict(functions), needs)
+    elif functions is None and earlier and (kept := earlier.read_file(FUNCTIONS)):
+        files[FUNCTIONS] = kept
+        needs |= of_stored(earlier, [pa.scalar(kept)])
+    files |= pickling.archives_in(needs | {given.__name__} if given else needs)
+    if definitions := pickling.definitions_in(needs):
         files[DEFINITIONS] = pickle.dumps(dict(sorted(definitions.items())), protocol=5)
-    return files, versions, python
-
-
-def _referred_to(
-    checksums: set[str], earlier: Pack, carried: pa.Table, definitions: dict[str, bytes]
-) -> set[str]:
-    """Which of these definitions and zips the carried models use. Their pickles hold the checksums as text."""
-    index, entry_of_row = earlier.index()
-    rows = np.array(index.match(keys_of(carried, len(earlier.spec.keys)), len(carried)))
-    entries = entry_of_row[rows[carried["level"].to_numpy(), np.arange(len(carried))]]
-    blocks, found = earlier.block_of(entries), set[bytes]()
-    for block in np.unique(blocks).tolist() if checksums else ():
-        models = earlier.read_block(block, ["model"])["model"]
-        for data in models.take(entries[blocks == block] - earlier.block_starts[block]).to_pylist():
-            found.update(_CHECKSUM.findall(data))
-    for key in list(found):
-        found.update(_CHECKSUM.findall(definitions.get(key.decode(), b"")))
-    return checksums & {key.decode() for key in found}
+    modules = {name for name in needs if isinstance(name, str)} - {BYTECODE, _CARRIED}
+    code = Code(files, libraries.versions(modules), pickling.PYTHON if BYTECODE in needs else None)
+    if earlier and _CARRIED in needs:
+        if code.python and earlier.manifest.python not in (None, code.python):
+            raise InputError(
+                f"base holds code for Python {earlier.manifest.python}, and this is {code.python}. Train without base."
+            )
+        code.python = code.python or earlier.manifest.python
+        code.libraries = earlier.manifest.libraries | code.libraries
+        zips = [
+            USER_CODE,
+            *(archives.file_name(name) for name in modules if name.startswith(archives.PREFIX)),
+        ]
+        files |= {name: data for name in sorted(zips) if (data := earlier.read_file(name))}
+    if functions is None and given:  # in a copy, code_paths can only supply modules that the pack lacks
+        files.setdefault(USER_CODE, files.pop(archives.file_name(given.__name__)))
+    return code

@@ -1,32 +1,35 @@
-"""Quicker ways to the very model that an estimator's own ``fit`` gives.
+"""Learners: each fits one candidate on a batch of groups, and predicts with the results.
 
-Each knows a few exact classes and parameters, is compared with ``fit`` on a sample of every task's groups,
-and is withdrawn from the whole job at the first difference. Without this package, `fitting` would use ``Fitter``.
+A fast learner gives the very model that the estimator's own ``fit`` does. It is a module here with a function
+``knows(estimator)`` and a class ``Learner``, listed in ``FAST``.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from mlflow_spark_groups.pack.builder import Part
-from mlflow_spark_groups.pack.code.pickling import forbidding_switch
+from mlflow_spark_groups.training import estimators
+from mlflow_spark_groups.training.encoder import Encoder
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners import array_fit, forests, linear
-from mlflow_spark_groups.training.learners.estimator import FAST_FIT, Fitter
-from mlflow_spark_groups.training.learners.shortcut import CheckedFitter
+from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
+from mlflow_spark_groups.training.learners.function import FunctionLearner
+from mlflow_spark_groups.training.learners.protocol import Learner
 
+FAST = (linear, forests, array_fit)  # the first that knows an estimator fits it
 _NUMBERS = ("int", "uint", "float", "double", "bool", "decimal")
 
 
-def fitter(estimator: Any, job: Job, part: Part) -> Fitter:
-    spec = job.spec
-    is_numeric = all(column.type.startswith(_NUMBERS) and not column.dtype for column in spec.model_features)
-    plain = Fitter(estimator, job, part)
-    if not is_numeric or job.weight or len(spec.targets) != 1 or (plain.name, FAST_FIT) in job.withdrawn:
-        return plain
-    if linear.knows(estimator) and not forbidding_switch():  # its check unpickles what it wrote
-        return linear.LinearFitter(estimator, job, part)
-    for module in (forests, array_fit):
-        if module.knows(estimator):
-            return CheckedFitter(estimator, job, part, module.Shortcut)
-    return plain
+def learner_for(estimator: Any, job: Job, encoder: Encoder, may_be_fast: bool) -> Learner:
+    if estimators.is_function(estimator):
+        return FunctionLearner(estimator, job, encoder)
+    if estimators.is_spark_ml(estimator):
+        from mlflow_spark_groups.training.learners.sparkml import SparkMLLearner
+
+        return SparkMLLearner(estimator, job, encoder)
+    is_numeric = all(
+        column.type.startswith(_NUMBERS) and not column.dtype for column in job.spec.model_features
+    )
+    fast = FAST if may_be_fast and is_numeric and not job.weight and len(job.spec.targets) == 1 else ()
+    kind = next((module.Learner for module in fast if module.knows(estimator)), EstimatorLearner)
+    return kind(estimator, job, encoder)

@@ -22,6 +22,7 @@ from sklearn.utils import get_tags
 
 from mlflow_spark_groups.evaluation.metrics import measure
 from mlflow_spark_groups.frameworks.known import known_names, require_known
+from mlflow_spark_groups.training.learners.shortcut import ShortcutLearner
 
 _FORESTS = (RandomForestRegressor, RandomForestClassifier, ExtraTreesRegressor, ExtraTreesClassifier)
 _CRITERIA = ("squared_error", "absolute_error", "friedman_mse", "gini", "entropy", "log_loss")
@@ -58,20 +59,18 @@ def _copy(estimator: Any, **attributes: Any) -> Any:
     return copy
 
 
-class Shortcut:
-    def __init__(self, estimator: Any, pattern: Any) -> None:
-        self._pattern, self._random = pattern, np.random.RandomState()
-        self._tree: Any = None
+class Learner(ShortcutLearner):
+    _tree: Any = None
 
-    def _prepare(self, pattern: Any) -> None:
-        """Run by the first call, since an exception there only leaves the group to ``fit``."""
-        first = pattern.estimators_[0]
-        require_known(pattern)  # its other attributes are copied to every group's forest
+    def _prepare(self, template: Any) -> None:
+        self._random = np.random.RandomState()
+        first = template.estimators_[0]
+        require_known(template)  # its other attributes are copied to every group's forest
         tree, tags = type(first)(**first.get_params()), get_tags(first)
         tree.__sklearn_tags__ = lambda: tags  # a fit would build them four times
         # The wrapper only checks parameters, as the first fit did.
         self._fit = inspect.unwrap(type(first).fit)
-        self._seeds = [tree.random_state for tree in pattern.estimators_]
+        self._seeds = [tree.random_state for tree in template.estimators_]
         self._cached_draws = lru_cache(256)(self._draws)
         self._tree = tree
 
@@ -83,17 +82,17 @@ class Shortcut:
             counts.append(np.bincount(self._random.randint(0, rows, rows), minlength=rows).astype(np.float64))
         return counts
 
-    def __call__(self, X: np.ndarray, y: np.ndarray) -> Any:
+    def shortcut(self, X: np.ndarray, y: np.ndarray) -> object:
         if self._tree is None:
-            self._prepare(self._pattern)
-        pattern, rows, X = self._pattern, len(y), np.ascontiguousarray(X, np.float32)
+            self._prepare(self.template)
+        template, rows, X = self.template, len(y), np.ascontiguousarray(X, np.float32)
         if not np.isfinite(X.sum()) or rows * len(self._seeds) > 1 << 24:
             return None
         fitted: dict[str, Any] = {
             "_n_samples": rows,
-            "_n_samples_bootstrap": rows if pattern.bootstrap else None,
+            "_n_samples_bootstrap": rows if template.bootstrap else None,
         }
-        if hasattr(pattern, "classes_"):
+        if hasattr(template, "classes_"):
             if y.dtype.kind == "f" and (y % 1).any():
                 return None
             classes, y = np.unique(y, return_inverse=True)
@@ -102,7 +101,7 @@ class Shortcut:
         if not np.isfinite(target.sum()):
             return None
         draws: list[Any] = [None] * len(self._seeds)
-        if pattern.bootstrap:
+        if template.bootstrap:
             draws = (self._cached_draws if rows * len(self._seeds) <= _CACHED_DRAWS else self._draws)(rows)
         trees = []
         with config_context(assume_finite=True):
@@ -113,9 +112,9 @@ class Shortcut:
                 tree.random_state = seed
                 del tree.__sklearn_tags__
                 trees.append(tree)
-        if pattern.oob_score:
+        if template.oob_score:
             fitted |= _out_of_bag(trees, draws, X, y, "classes_" in fitted)
-        return _copy(pattern, estimators_=trees, **fitted)
+        return _copy(template, estimators_=trees, **fitted)
 
 
 def _out_of_bag(

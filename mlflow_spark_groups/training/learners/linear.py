@@ -7,7 +7,9 @@ group's entry is that stencil with its own numbers in their place.
 from __future__ import annotations
 
 import copy
+import logging
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,15 +19,16 @@ from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import Pipeline
 
-from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.known import known_names
-from mlflow_spark_groups.pack.builder import Part
+from mlflow_spark_groups.training.encoder import Encoder, FailedCheck, is_sampled
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners import array_fit, linear_solvers
-from mlflow_spark_groups.training.learners.estimator import FAST_FIT, Fitted, is_sampled
-from mlflow_spark_groups.training.learners.shortcut import CheckedFitter, same
+from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
+from mlflow_spark_groups.training.learners.protocol import Fit, Fitted
+from mlflow_spark_groups.training.learners.shortcut import require_same
 from mlflow_spark_groups.training.rows import Rows
 
+logger = logging.getLogger(__name__)
 MOST_VALUES = 1 << 20  # in one group; a larger one gains nothing, and would be copied several times
 # Per step, each fitted attribute with the groups along its first axis.
 Attributes = list[dict[str, np.ndarray]]
@@ -54,17 +57,18 @@ def knows(estimator: Any) -> bool:
 
 
 class _Stencil:
-    def __init__(self, fitter: LinearFitter, pattern: Any, attributes: Attributes) -> None:
-        model, random, markers = copy.deepcopy(pattern), np.random.default_rng(0), []
-        for step, (own, fitted) in enumerate(zip(_steps(model), attributes, strict=True)):
+    def __init__(self, encoder: Encoder, template: Any, attributes: Attributes) -> None:
+        model, random, markers = copy.deepcopy(template), np.random.default_rng(0), []
+        for step, (part, fitted) in enumerate(zip(_steps(model), attributes, strict=True)):
             for name, values in fitted.items():
                 if values.dtype.kind == "f":
                     marker = random.uniform(1, 2, values.shape[1:])
                     markers.append((step, name, marker.tobytes()))
-                    setattr(own, name, marker[()])
+                    setattr(part, name, marker[()])
                 else:  # the same for all groups of this stencil
-                    setattr(own, name, type(getattr(own, name))(values[0]))
-        self.entry = entry = fitter.encode(model)
+                    setattr(part, name, type(getattr(part, name))(values[0]))
+        entry = encoder.encode(model)
+        self._row = Fitted.of([Fit(entry)]).table
         if entry.flat is None or entry.data is None:
             raise ValueError(entry.not_compiled)
         self._blanks = (entry.flat.numbers.tobytes(), entry.data)
@@ -77,7 +81,7 @@ class _Stencil:
             for blank in self._blanks
         ]
 
-    def stamp(self, attributes: Attributes, members: np.ndarray) -> pa.Table:
+    def stamp(self, attributes: Attributes, members: np.ndarray) -> Fitted:
         count, filled = len(members), []
         for blank, holes in zip(self._blanks, self._holes, strict=True):
             filled.append(np.tile(np.frombuffer(blank, np.uint8), (count, 1)))
@@ -85,30 +89,33 @@ class _Stencil:
                 values = np.ascontiguousarray(attributes[step][name][members]).reshape(count, -1)
                 filled[-1][:, start : start + size] = values.view(np.uint8)
         numbers, data = filled[0].view(np.float64), filled[1]
-        columns = dict(zip(entries.ENTRY_SCHEMA.names, entries.to_table([self.entry]).columns, strict=True))
         edges, zeros = np.arange(count + 1), np.zeros(count, np.int64)
-        own = {
+        stamped = {
             "numbers": pa.ListArray.from_arrays((edges * numbers.shape[1]).astype(np.int32), numbers.ravel()),
             "model": pa.Array.from_buffers(
                 pa.large_binary(), count, [None, pa.py_buffer(edges * data.shape[1]), pa.py_buffer(data)]
             ),
         }
-        return pa.table(
-            [own[name] if name in own else column.take(zeros) for name, column in columns.items()],
-            schema=entries.ENTRY_SCHEMA,
-        )
+        columns = [
+            stamped[name] if name in stamped else self._row[name].take(zeros)
+            for name in self._row.column_names
+        ]
+        return Fitted(pa.table(columns, schema=self._row.schema), np.full(count, None, object))
 
 
-class LinearFitter(CheckedFitter):
-    def __init__(self, estimator: Any, job: Job, part: Part) -> None:
-        super().__init__(estimator, job, part, array_fit.Shortcut)
+class Learner(array_fit.Learner):
+    def __init__(self, estimator: Any, job: Job, encoder: Encoder) -> None:
+        super().__init__(estimator, job, encoder)
         self._stencils: dict[tuple[int, ...], _Stencil] = {}
-        self._pattern: Any = None
-        self._trusted, self._stamped = True, 0
+        self.works, self.pieces = True, 0
 
     def fit(self, rows: Rows) -> Fitted:
-        # A first model of its own tells the pack what the models give, and that they compile.
-        if not (self._trusted and self.part.outputs) or self.veto or rows.truth.dtype.kind not in "fiu":
+        # The first model comes from `fit`, and shows the encoder what the models give and that they compile.
+        if (
+            not (self.works and self.encoder.traits.outputs)
+            or self.encoder.not_compiled
+            or rows.truth.dtype.kind not in "fiu"
+        ):
             return super().fit(rows)
         matrix, y = rows.matrix, rows.truth
         if matrix is None or matrix.dtype.char in "ef?" or y.dtype.char in "ef":  # not fitted in float64
@@ -117,12 +124,15 @@ class LinearFitter(CheckedFitter):
             pieces = self._stamp_all(
                 rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
             )
-            self._trusted = not pieces or self._matches(rows, *pieces[self._stamped % len(pieces)])
-            if not self._trusted:
-                self.withdraw(FAST_FIT)
-        except Exception:  # `fit` either works, or gives the error that users know
-            self._trusted = False
-        if not self._trusted:
+            self.pieces += bool(pieces)
+            if pieces and is_sampled(self.pieces):
+                stamped, groups = pieces[self.pieces % len(pieces)]
+                require_same(self.decode(stamped, 0), EstimatorLearner.fit_group(self, rows, int(groups[0])))
+        except FailedCheck:
+            raise
+        except Exception as error:  # `fit` either works, or gives the error that users know
+            logger.info("The batched linear fit raised %r, so groups are fitted one by one.", error)
+            self.works = False
             return super().fit(rows)
         rest = np.setdiff1d(
             np.arange(len(rows)), np.concatenate([[], *(groups for _, groups in pieces)]), assume_unique=True
@@ -149,24 +159,11 @@ class LinearFitter(CheckedFitter):
                     first = [
                         {name: values[members[:1]] for name, values in step.items()} for step in attributes
                     ]
-                    self._stencils[size, rank] = _Stencil(self, self._fitted_pattern(), first)
-                pieces.append(
-                    (Fitted(self._stencils[size, rank].stamp(attributes, members)), groups[members])
-                )
+                    self._stencils[size, rank] = _Stencil(self.encoder, self._any_fit, first)
+                pieces.append((self._stencils[size, rank].stamp(attributes, members), groups[members]))
         return pieces
 
-    def _fitted_pattern(self) -> Any:
-        if self._pattern is None:
-            made_up = np.random.default_rng(0).normal(size=(len(self.features) + 8, len(self.features)))
-            self._pattern = clone(self.estimator).fit(
-                pd.DataFrame(made_up, columns=self.features), made_up[:, 0]
-            )
-        return self._pattern
-
-    def _matches(self, rows: Rows, stamped: Fitted, groups: np.ndarray) -> bool:
-        """Compare one group of the first piece, then of ever fewer pieces, with the estimator's own fit."""
-        self._stamped += 1
-        if not is_sampled(self._stamped):
-            return True
-        own = super(CheckedFitter, self).fit_group(rows, int(groups[0]))
-        return same(entries.decode(entries.from_table(stamped.table, 0)), own)
+    @cached_property
+    def _any_fit(self) -> object:
+        made_up = np.random.default_rng(0).normal(size=(len(self.features) + 8, len(self.features)))
+        return clone(self.estimator).fit(pd.DataFrame(made_up, columns=self.features), made_up[:, 0])

@@ -18,7 +18,7 @@ from mlflow_spark_groups.api.model import pack_of
 from mlflow_spark_groups.errors import ScoringError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.pack.code import pickling, restoring
-from mlflow_spark_groups.scoring.loading import stored_definitions
+from mlflow_spark_groups.pack.code.needs import stored_definitions
 from tests.support.data import saved, to_spark, trained
 
 pytestmark = pytest.mark.core

@@ -15,9 +15,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.svm import SVR
 
-from mlflow_spark_groups.training import learners as fast
-from mlflow_spark_groups.training.learners import array_fit, forests, linear, linear_solvers
-from mlflow_spark_groups.training.learners import shortcut as checked
+from mlflow_spark_groups.training import learners
+from mlflow_spark_groups.training.learners import array_fit, forests, linear, linear_solvers, shortcut
 from mlflow_spark_groups.training.learners.shortcut import same
 from tests.support.data import assert_close, fit_each, predict_each, sales, trained
 
@@ -51,8 +50,8 @@ def awkward(seed):
 
 @pytest.fixture
 def fitters(monkeypatch):
-    made, make = [], fast.fitter
-    monkeypatch.setattr(fast, "fitter", lambda *arguments: made.append(make(*arguments)) or made[-1])
+    made, make = [], learners.learner_for
+    monkeypatch.setattr(learners, "learner_for", lambda *arguments: made.append(make(*arguments)) or made[-1])
     return made
 
 
@@ -87,16 +86,15 @@ SCALERS = [
     ids=lambda estimator: "".join(repr(estimator).split()),
 )
 def test_the_model_equals_the_estimators_own(estimator, fitters, request, monkeypatch):
-    monkeypatch.setattr(checked, "SAVING", 60)  # a busy machine must not decide which path is tested
+    monkeypatch.setattr(shortcut, "SAVING", 60)  # a busy machine must not decide which path is tested
     df = awkward(seed=len(request.node.name))
     if is_classifier(estimator):
         df["sales"] = np.array(["low", "mid", "high"])[np.digitize(df.sales, [-1, 1])]
     model = trained(df, estimator)
-    (fitter,) = fitters
-    assert getattr(fitter, "_trusted", True) and getattr(fitter, "_stamped", fitter._taken) > 0, (
+    assert len(fitters) == 1, "the fast path was withdrawn"
+    assert getattr(fitters[0], "works", True) and getattr(fitters[0], "pieces", fitters[0].taken) > 0, (
         "no fast path"
     )
-    assert fitter._make is not None, "the fast path stepped aside"
     for key, rows in df.groupby("store"):
         own = clone(estimator).fit(rows[FEATURES], rows.sales)
         assert same(model[key], own), key
@@ -117,9 +115,9 @@ def test_the_comparison_sees_small_differences():
 
 @pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
 def test_a_fast_path_that_disagrees_with_the_library_steps_aside(estimator, monkeypatch):
-    ridge, draws = linear_solvers._ridge, forests.Shortcut._draws
+    ridge, draws = linear_solvers._ridge, forests.Learner._draws
     monkeypatch.setattr(linear_solvers, "_ridge", lambda model, X, y: ridge(model, X, y * 1.000001))
-    monkeypatch.setattr(forests.Shortcut, "_draws", lambda self, rows: draws(self, rows)[::-1])
+    monkeypatch.setattr(forests.Learner, "_draws", lambda self, rows: draws(self, rows)[::-1])
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
 
@@ -170,7 +168,7 @@ def test_a_parameter_of_a_later_release_is_left_to_fit(path, make):
 
 @pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
 def test_a_fast_path_that_raises_steps_aside(estimator, monkeypatch):
-    monkeypatch.setattr(checked, "SAVING", 60)
+    monkeypatch.setattr(shortcut, "SAVING", 60)
     monkeypatch.delattr(linear_solvers, "_ridge")
     monkeypatch.delattr(forests, "get_tags")
     df = sales(30, 20)

@@ -1,0 +1,82 @@
+"""What training asks of pandas or of Spark."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import pyarrow as pa
+
+from mlflow_spark_groups.columns.column import Column
+from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.pack.shards import Put
+from mlflow_spark_groups.storage.store import Store
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from pyspark.sql import DataFrame
+
+Frame: TypeAlias = "pd.DataFrame | DataFrame"
+Result = TypeVar("Result")
+# Gets one task's rows, a way to store files, and a function to tell of the rows that it has finished.
+GroupWork = Callable[[Iterable[pa.RecordBatch], Put, Callable[[int], object]], Result]
+NO_ROWS = "The data has no rows. Check the filters that made it."
+
+
+class Grouping(NamedTuple):
+    """Rows are grouped by the first ``depth`` of ``keys``. The work will sample groups down to ``max_rows``."""
+
+    keys: list[Column]
+    depth: int
+    max_rows: int | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """A pack as tasks can read it."""
+
+    pack: Pack
+    copy: str | None = (
+        None  # the name under which Spark unpacks a copy, for executors that cannot reach the store
+    )
+
+    def open(self) -> Pack:
+        if self.copy is None:
+            return self.pack
+        from pyspark import SparkFiles
+
+        return Pack(Store(SparkFiles.get(self.copy)), self.pack.manifest, self.pack.identity)
+
+
+class Engine(Protocol):
+    """Where a ``label`` is not None, a progress bar shows it."""
+
+    df: Any
+    columns: list[str]
+    ignores_case: bool
+    keeps_order: bool
+
+    def read(self, names: list[str], keys: list[str]) -> dict[str, tuple[pa.DataType, object]]:
+        """Choose the columns that the other methods work on. Gives each one's type, and any pandas dtype."""
+
+    def array_length(self, name: str) -> int | None:
+        """The length of the first array in a column."""
+
+    def is_binary(self, name: str) -> bool:
+        """Whether a column holds nothing but 0, 1 and null."""
+
+    def distinct_keys(self, keys: list[Column]) -> list[pa.Array]: ...
+
+    def share(self, pack: Pack) -> Source: ...
+
+    def map_groups(
+        self, work: GroupWork[Result], grouping: Grouping, store: Store, label: str | None
+    ) -> list[Result]:
+        """Run ``work`` once per task, on whole groups, with each group's rows together."""
+
+    def map_parts(
+        self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None
+    ) -> list[Result]:
+        """Cut a table into consecutive parts, and run ``work`` on each."""
