@@ -11,8 +11,8 @@ from sklearn.pipeline import Pipeline
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import Builder, Head
+from mlflow_spark_groups.frameworks.attribute_names import require_known
 from mlflow_spark_groups.frameworks.base import Framework, Table
-from mlflow_spark_groups.frameworks.known import require_known
 from mlflow_spark_groups.frameworks.sklearn import gradient_boosting, linear, nulls, serialization, trees
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformers

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn import config_context
 
 from mlflow_spark_groups.frameworks.arrays import ignores_names, reader_of_names
-from mlflow_spark_groups.frameworks.known import has_known_parameters
+from mlflow_spark_groups.frameworks.attribute_names import has_known_parameters
 from mlflow_spark_groups.training.learners.shortcut import ShortcutLearner
 
 
