@@ -11,6 +11,7 @@ import pyarrow as pa
 from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 
+from mlflow_spark_groups import masking
 from mlflow_spark_groups.api.argument_types import (
     Hook,
     Location,
@@ -33,7 +34,6 @@ from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring.calling import Calling
 from mlflow_spark_groups.scoring.results import outputs_of
 from mlflow_spark_groups.storage.store import Store
-from mlflow_spark_groups.training import masking
 
 
 def log_model(

@@ -11,6 +11,7 @@ import pandas as pd
 from mlflow.models import ModelSignature
 from mlflow.models.model import ModelInfo
 
+from mlflow_spark_groups import masking
 from mlflow_spark_groups.api.argument_types import (
     Hook,
     Location,
@@ -27,7 +28,7 @@ from mlflow_spark_groups.engines.engine import Frame
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.internals.mlflow import disable_autologging
 from mlflow_spark_groups.pack.code import archives
-from mlflow_spark_groups.training import masking, summary
+from mlflow_spark_groups.training import summary
 from mlflow_spark_groups.training.job import plan
 from mlflow_spark_groups.training.levels import fit_levels
 from mlflow_spark_groups.training.retraining import Base

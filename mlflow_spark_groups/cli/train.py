@@ -85,11 +85,13 @@ def train(
     spark_reads = spark and files.is_parquet(data)
     table = None if spark_reads else _read(data, first, csv_format, options)
     with spark_session() if spark else nullcontext() as session, logging_run(experiment):
-        if table is None:
+        if session is None:
+            rows = files.to_pandas(table)
+        elif table is None:
             order_by = [name for name in options["order_by"] or [] if name not in options["group_by"]]
             rows = read_parquet(session, data, order_by)
         else:
-            rows = to_spark(session, table) if spark else files.to_pandas(table)
+            rows = to_spark(session, table)
         info = sg.train(rows, candidates if len(candidates) > 1 else first, **options)
     show_logged(info, as_json)
 

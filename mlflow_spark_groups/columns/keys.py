@@ -56,7 +56,7 @@ def _is_blend(values: Any, kind: pa.DataType) -> bool:
     if pa.types.is_timestamp(kind):
         return len({getattr(value, "tzinfo", None) is None for value in values if pd.notna(value)}) > 1
     if pa.types.is_date(kind):
-        return any(issubclass(own, datetime.datetime) for own in types)
+        return any(issubclass(found, datetime.datetime) for found in types)
     return not pa.types.is_boolean(kind) and bool(types & {bool, np.bool_})
 
 
@@ -145,8 +145,8 @@ def to_python(columns: Sequence[pa.Array | pa.ChunkedArray]) -> list[Any]:
 
 
 def describe(columns: Sequence[Column], values: Sequence[pa.Array | pa.ChunkedArray], row: int) -> str:
-    parts = (f"{column.name}={own[row].as_py()!r}" for column, own in zip(columns, values, strict=False))
-    return ", ".join(parts) or "(all rows)"
+    pairs = (f"{column.name}={parts[row].as_py()!r}" for column, parts in zip(columns, values, strict=False))
+    return ", ".join(pairs) or "(all rows)"
 
 
 def changes(columns: Sequence[pa.Array], rows: int) -> np.ndarray:

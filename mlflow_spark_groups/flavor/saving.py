@@ -105,7 +105,7 @@ def pending_model(arguments: Arguments, params: Mapping[str, object]) -> Iterato
     if model_id := options.get("model_id"):
         model = mlflow.get_logged_model(model_id)
     else:
-        run_id = options.get("run_id") or (active and active.info.run_id)
+        run_id = options.get("run_id") or (active.info.run_id if active else None)
         params = {
             **params,
             **(mlflow.get_run(run_id).data.params if run_id else {}),

@@ -15,6 +15,7 @@ from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, NotCompilable
 from mlflow_spark_groups.frameworks.wrappers import first_reader
 from mlflow_spark_groups.pack.code import pickling
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 
 class Form(Flag):
@@ -62,9 +63,9 @@ class Framework:
         """The adapter whose ``dump`` and ``load`` store a compiled model."""
         return frameworks.of(self.last_step(model))
 
-    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        """What must be stored beside the compiled program. Adds the packages it needs to ``seen``."""
-        return pickling.dumps(model, seen)
+    def dump(self, model: Any, flat: Flat | None, needs: Needs) -> bytes:
+        """What must be stored beside the compiled program. Adds the packages it needs to ``needs``."""
+        return pickling.dumps(model, needs)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
         return pickling.loads(data)

@@ -15,6 +15,7 @@ from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.frameworks.sklearn.encoders import look_up
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 from mlflow_spark_groups.pack.code import pickling
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 _LARGEST_CODE = 4096
 
@@ -29,8 +30,8 @@ class BoosterFramework(Framework):
         """
         raise NotImplementedError
 
-    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return self._xor_with_guesses(pickling.dumps(model, seen), flat)
+    def dump(self, model: Any, flat: Flat | None, needs: Needs) -> bytes:
+        return self._xor_with_guesses(pickling.dumps(model, needs), flat)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
         return pickling.loads(self._xor_with_guesses(data, flat))

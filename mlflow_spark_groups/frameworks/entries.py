@@ -15,6 +15,7 @@ from mlflow_spark_groups.compiled.layout import Flat, flatten
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Program
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 ENTRY_SCHEMA = pa.schema([("kind", pa.string()), *PROGRAM_FIELDS, ("model", pa.large_binary())])
 LARGEST_MODEL = 2**31 - 2**20  # a Parquet page holds at most 2 GiB
@@ -62,7 +63,7 @@ def labels_of(model: Any) -> list[Any]:
 def encode(
     model: Any,
     features: Sequence[str],
-    seen: set[str],
+    needs: Needs,
     *,
     scoring_only: bool = False,
     veto: str | None = None,
@@ -81,7 +82,7 @@ def encode(
     if flat is None and (scoring_only or framework.self_scoring):
         raise must_compile(str(reason))
     entry = Entry(
-        framework.kind, flat, classes, None if scoring_only else framework.dump(model, flat, seen), reason
+        framework.kind, flat, classes, None if scoring_only else framework.dump(model, flat, needs), reason
     )
     if entry.nbytes > LARGEST_MODEL:
         raise InputError(

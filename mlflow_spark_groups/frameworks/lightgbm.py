@@ -129,7 +129,7 @@ def _categories(booster: Booster, text: str) -> dict[int, Sequence[Any]]:
     By default they belong to its categorical features, in order. If that is wrong for text, the kernel refuses
     the rows. It would not notice for numbers, so those compile only if no other feature could hold the codes.
     """
-    lists = booster.pandas_categorical
+    lists = booster.pandas_categorical or []
     listed = re.search(r"\n\[categorical_feature: ([\d,]+)\]", text)
     features = sorted(map(int, listed[1].split(","))) if listed else []
     longest = max((len(values) for values in lists if not all(isinstance(v, str) for v in values)), default=0)

@@ -13,6 +13,7 @@ from mlflow_spark_groups.compiled.layout import Flat, unflatten
 from mlflow_spark_groups.compiled.program import Builder, Head, NotCompilable, Op
 from mlflow_spark_groups.frameworks.base import Framework, Table
 from mlflow_spark_groups.mleap.bundle import Bundle, graft
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 # Release 0.1 defined Bundle under this name, which is in the pickles of users' objects that hold one.
 sys.modules[f"{__name__}.bundle"] = sys.modules[Bundle.__module__]
@@ -40,7 +41,7 @@ class MLeap(Framework):
         builder.add(Op.REQUIRE, table.columns)
         return graft(bundle.program, builder, dict(enumerate(table.columns)))
 
-    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
+    def dump(self, model: Any, flat: Flat | None, needs: Needs) -> bytes:
         return json.dumps(self.columns(model)).encode()
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Bundle:

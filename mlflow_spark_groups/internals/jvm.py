@@ -29,7 +29,8 @@ def tree_nodes(model: Any) -> list[list[dict[str, Any]]]:
     """Each tree's nodes in pre-order, as Spark saves them. Walking them would cost several calls a node."""
     from pyspark import SparkContext
 
-    jackson = SparkContext._jvm.com.fasterxml.jackson
+    jvm: Any = SparkContext._jvm
+    jackson = jvm.com.fasterxml.jackson
     mapper = jackson.databind.ObjectMapper()
     visibility = jackson.annotation.JsonAutoDetect.Visibility
     mapper.setVisibility(jackson.annotation.PropertyAccessor.FIELD, visibility.ANY)

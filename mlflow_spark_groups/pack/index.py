@@ -99,11 +99,11 @@ class KeyIndex:
         ids = np.zeros(count, np.int64)
         found = [self._rows[0][ids]]
         for depth, (codes, column) in enumerate(zip(self._codes, keys, strict=False), start=1):
-            own = codes.of(column)
+            codes_here = codes.of(column)
             if depth > 1:
-                own = self._prefixes[depth - 2].get_indexer(
-                    np.where((ids < 0) | (own < 0), -1, ids * codes.count + own)
+                codes_here = self._prefixes[depth - 2].get_indexer(
+                    np.where((ids < 0) | (codes_here < 0), -1, ids * codes.count + codes_here)
                 )
-            ids = own
+            ids = codes_here
             found.append(self._rows[depth][ids])
         return found

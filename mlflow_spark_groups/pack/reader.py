@@ -125,7 +125,7 @@ class Pack:
     def _page_starts(self) -> list[Comparable]:
         kinds = [pa.int8(), *(key.arrow for key in self.spec.keys)]
         texts = zip(self.manifest.pages, kinds, strict=True)
-        columns = [pa.array(own, pa.string()).cast(kind).to_pylist() for own, kind in texts]
+        columns = [pa.array(firsts, pa.string()).cast(kind).to_pylist() for firsts, kind in texts]
         return [comparable(first) for first in zip(*columns, strict=True)]
 
     def _find(self, prefix: Sequence[Any]) -> tuple[int, int, int] | None:
@@ -163,9 +163,9 @@ class Pack:
         index, entry_of_row = self.index()
         rows = index.match(keys, count)
         for depth in reversed(depths):
-            own = entry_of_row[rows[depth]]
-            np.copyto(entries, own, where=own >= 0)
-            np.copyto(levels, depth, where=own >= 0)
+            found = entry_of_row[rows[depth]]
+            np.copyto(entries, found, where=found >= 0)
+            np.copyto(levels, depth, where=found >= 0)
         return entries, levels
 
     def _first_entry(self, key: Sequence[Any], depths: range) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,9 @@ from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import LEVEL
 from mlflow_spark_groups.scoring.routing import score
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 logger = logging.getLogger(__name__)
 FEW_MODELS = 32  # calling this many once per batch costs less than a shuffle
@@ -49,7 +52,7 @@ def transform(pack: Pack, df: Frame, request: Request) -> Frame:
             raise InputError(
                 f"The data already has a column {name!r}, which would be lost. Rename or drop it."
             )
-    if is_spark:
+    if not isinstance(df, pd.DataFrame):
         return _on_spark(pack, df, request, has_levels)
     scores = score(pack, df, request.method, request.on_unknown)
     if len(scores.outputs) == 1 and not scores.outputs[0].width:
@@ -59,10 +62,10 @@ def transform(pack: Pack, df: Frame, request: Request) -> Frame:
     added = {request.output_col: prediction}
     if has_levels:
         added[LEVEL] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
-    return df.assign(**added)
+    return pd.DataFrame.assign(df, **added)
 
 
-def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
+def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> DataFrame:
     fold = str.lower if dataframes.ignores_case(df) else str
     present = [c.name for c in pack.spec.optional_order if fold(c.name) in map(fold, df.columns)]
     pack = pack.for_columns(present)
@@ -96,7 +99,7 @@ def _on_spark(pack: Pack, df: Any, request: Request, has_levels: bool) -> Any:
     return scored
 
 
-def _arrange(source: Source, df: Any, whole: bool) -> Any:
+def _arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:
     """Choose the plan: score rows where they are, or first bring them to their models."""
     from pyspark.sql import functions as F
 

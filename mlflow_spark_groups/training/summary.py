@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_spark_groups import masking
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import TrainingError, warn
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.index import keys_of
-from mlflow_spark_groups.training import masking
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.retraining import KEPT
 from mlflow_spark_groups.training.task import TaskResult

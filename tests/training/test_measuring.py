@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks.sklearn import trees
-from mlflow_spark_groups.training.learners import linear_solvers
+from mlflow_spark_groups.training.learners.fast import linear_solvers
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, saved, to_spark, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pyarrow as pa
@@ -13,6 +13,10 @@ from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.keys import canonical
 from mlflow_spark_groups.columns.names import locate, quoted
 from mlflow_spark_groups.errors import InputError
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column as SparkColumn
+    from pyspark.sql import DataFrame
 
 # The three-letter zones that Java accepts (java.time.ZoneId.SHORT_IDS).
 _JAVA_ZONES = {
@@ -27,7 +31,7 @@ _JAVA_ZONES = {
 }  # fmt: skip
 
 
-def is_spark(df: Any) -> bool:
+def is_spark(df: object) -> bool:
     """True for a Spark DataFrame and False for a pandas one."""
     if isinstance(df, pd.DataFrame):
         return False
@@ -36,13 +40,13 @@ def is_spark(df: Any) -> bool:
     raise InputError(f"Expected a Spark or pandas DataFrame, but got {type(df).__name__}. Convert it to one.")
 
 
-def column(name: str) -> Any:
+def column(name: str) -> SparkColumn:
     from pyspark.sql import functions as F
 
     return F.col(quoted(name))
 
 
-def ignores_case(df: Any) -> bool:
+def ignores_case(df: DataFrame) -> bool:
     return df.sparkSession.conf.get("spark.sql.caseSensitive").lower() != "true"
 
 
@@ -61,7 +65,7 @@ def named(arrays: Sequence[pa.Array], kinds: Mapping[str, pa.DataType]) -> pa.Re
     )
 
 
-def _declared(df: Any, name: str) -> Any:
+def _declared(df: DataFrame, name: str) -> Any:
     """The Spark type of a column, which Spark may know in another letter case."""
     schema = df.schema
     return schema[
@@ -69,11 +73,11 @@ def _declared(df: Any, name: str) -> Any:
     ].dataType
 
 
-def _is_vector(df: Any, name: str) -> bool:
+def _is_vector(df: DataFrame, name: str) -> bool:
     return type(_declared(df, name)).__name__ == "VectorUDT"
 
 
-def arrow_type(df: Any, name: str) -> pa.DataType:
+def arrow_type(df: DataFrame, name: str) -> pa.DataType:
     from pyspark.sql.pandas.types import to_arrow_type
 
     declared = _declared(df, name)
@@ -89,7 +93,7 @@ def arrow_type(df: Any, name: str) -> pa.DataType:
         ) from error
 
 
-def value_column(df: Any, name: str) -> Any:
+def value_column(df: DataFrame, name: str) -> SparkColumn:
     """The column in a form that Arrow carries."""
     if _is_vector(df, name):
         from pyspark.ml.functions import vector_to_array
@@ -98,12 +102,12 @@ def value_column(df: Any, name: str) -> Any:
     return column(name)
 
 
-def value_argument(df: Any, name: str) -> Any:
+def value_argument(df: DataFrame, name: str) -> SparkColumn | str:
     """`value_column`, as a name where that will do: PySpark 4 takes 5 ms to make a Column."""
     return value_column(df, name) if _is_vector(df, name) else quoted(name)
 
 
-def key_column(df: Any, name: str) -> Any:
+def key_column(df: DataFrame, name: str) -> SparkColumn:
     """The column in a form in which Spark's idea of equal keys is ours."""
     from pyspark.sql import functions as F
 
@@ -114,7 +118,7 @@ def key_column(df: Any, name: str) -> Any:
     return key.cast("string") if pa.types.is_string(kind) else key  # the cast drops a collation
 
 
-def collectable_key(df: Any, key: Column) -> Any:
+def collectable_key(df: DataFrame, key: Column) -> SparkColumn:
     """A key for ``collect``, which would give a timestamp in the driver's local time, where an hour repeats."""
     from pyspark.sql import functions as F
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -21,20 +21,23 @@ from mlflow_spark_groups.errors import GroupsError
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.storage.store import Store
 
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
 # A folder that some executors see may be missing on those that join later, so a pack this small is sent anyway.
 ALWAYS_SENT = 256 << 20
 logger = logging.getLogger(__name__)
 _sources: weakref.WeakKeyDictionary[Any, dict[str, Source]] = weakref.WeakKeyDictionary()
 
 
-def for_executors(spark: Any, pack: Pack) -> Source:
+def for_executors(spark: SparkSession, pack: Pack) -> Source:
     known = _sources.setdefault(spark, {})
     if pack.identity not in known:
         known[pack.identity] = Source(pack, None if _reachable(spark, pack) else _send(spark, pack))
     return known[pack.identity]
 
 
-def _reachable(spark: Any, pack: Pack) -> bool:
+def _reachable(spark: SparkSession, pack: Pack) -> bool:
     if pack.store.local_path is not None:
         if partitioning.is_local(spark):
             return True
@@ -61,7 +64,7 @@ def _probe(store: Store, name: str, batches: Iterator[pa.RecordBatch]) -> Iterat
         yield pa.record_batch({"id": [can_read(store, name)]})
 
 
-def _send(spark: Any, pack: Pack) -> str:
+def _send(spark: SparkSession, pack: Pack) -> str:
     logger.info("Executors cannot read %s, so Spark sends them a copy.", pack.store)
     scratch, name = Path(tempfile.mkdtemp(prefix="pack-")), f"pack-{uuid.uuid4().hex}"
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Spark serves the file from here

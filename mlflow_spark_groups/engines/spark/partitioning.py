@@ -9,22 +9,26 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column as SparkColumn
+    from pyspark.sql import DataFrame, SparkSession
 
 ROWS_PER_TASK = 2_000_000
 BUCKETS_PER_TASK, FEWEST_BUCKETS = 8, 1024
 
 
-def context(spark: Any) -> Any:
+def context(spark: SparkSession) -> Any:
     """The SparkContext, or None on Spark Connect."""
     return None if ".connect." in type(spark).__module__ else spark.sparkContext
 
 
-def is_local(spark: Any) -> bool:
+def is_local(spark: SparkSession) -> bool:
     return context(spark) is not None and context(spark).master.split("[")[0] == "local"
 
 
-def cores(spark: Any) -> int:
+def cores(spark: SparkSession) -> int:
     from pyspark.sql import functions as F
 
     if context(spark) is None:
@@ -35,7 +39,7 @@ def cores(spark: Any) -> int:
     return present
 
 
-def to_partitions(df: Any, item: Any, partition_of: Sequence[int]) -> Any:
+def to_partitions(df: DataFrame, item: SparkColumn, partition_of: Sequence[int]) -> DataFrame:
     """Repartition so that a row goes to partition ``partition_of[item]``; ``item`` is an integer column.
 
     Spark only partitions by a hash, so each partition is named by a number that hashes to it.
@@ -53,7 +57,7 @@ def to_partitions(df: Any, item: Any, partition_of: Sequence[int]) -> Any:
     return df.repartition(count, F.get(table, item))
 
 
-def balance(df: Any, keys: Sequence[Any]) -> tuple[Any, int]:
+def balance(df: DataFrame, keys: Sequence[SparkColumn]) -> tuple[DataFrame, int]:
     """Repartition whole groups into tasks of about equal rows, largest first. Gives the row count too."""
     from pyspark.sql import functions as F
 

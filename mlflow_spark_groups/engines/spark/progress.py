@@ -6,17 +6,20 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tqdm.auto import tqdm
 
 from mlflow_spark_groups.engines.spark import partitioning
 
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
 _GROUP = "spark.jobGroup.id"
 
 
 @contextmanager
-def task_progress(spark: Any, label: str | None) -> Iterator[None]:
+def task_progress(spark: SparkSession, label: str | None) -> Iterator[None]:
     """Count the tasks of the jobs run inside, and cancel them if the caller is interrupted."""
     context = partitioning.context(spark)
     if context is None:  # Spark Connect shows a bar of its own, and cancels on Ctrl-C

@@ -7,9 +7,9 @@ a null would become floats and a timestamp lose its zone, so those travel as a n
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,10 +18,14 @@ import pyarrow as pa
 from mlflow_spark_groups.columns.chunks import joined
 from mlflow_spark_groups.engines.spark import dataframes, shipping
 
+if TYPE_CHECKING:
+    from pyspark.sql import Column as SparkColumn
+    from pyspark.sql import DataFrame
+
 MERGED_ROWS = 1 << 17  # Spark's batches are joined up to here, so that each model is visited less often
 
 
-def call(df: Any, task: shipping.Task, inputs: list[str], result_type: str) -> Any:
+def call(df: DataFrame, task: shipping.Task, inputs: list[str], result_type: str) -> SparkColumn:
     """The column that ``task`` makes: it maps tables of ``inputs`` to Arrow arrays of as many rows in all."""
     from pyspark.sql import functions as F
 
@@ -39,6 +43,7 @@ def call(df: Any, task: shipping.Task, inputs: list[str], result_type: str) -> A
             ]
         else:
             arguments.append(column)
+    make: Callable[..., Any]
     if takes_arrow:
         function = shipping.ship(partial(_on_arrow, task, kinds), reports_errors=False)
         make, given, result = F.arrow_udf, pa.Array, pa.Array

@@ -17,6 +17,7 @@ from mlflow_spark_groups.frameworks.sklearn import gradient_boosting, linear, nu
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformers
 from mlflow_spark_groups.frameworks.wrappers import first_reader
+from mlflow_spark_groups.pack.code.pickling import Needs
 from mlflow_spark_groups.pack.old import histograms
 
 HEADS = {**linear.HEADS, **trees.HEADS, **gradient_boosting.HEADS}
@@ -69,8 +70,8 @@ class ScikitLearn(Framework):
         # Histogram boosting shares no large array with its program, so a plain pickle is as small.
         return frameworks.named("pickle") if self._has_histograms(model) else super().storage(model)
 
-    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return super().dump(model, flat, seen) if flat is None else serialization.dump(model, flat, seen)
+    def dump(self, model: Any, flat: Flat | None, needs: Needs) -> bytes:
+        return super().dump(model, flat, needs) if flat is None else serialization.dump(model, flat, needs)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
         if flat is None:

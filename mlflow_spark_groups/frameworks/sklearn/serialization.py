@@ -18,6 +18,7 @@ from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.layout import TREES, Flat, trees_of
 from mlflow_spark_groups.compiled.program import Trees
 from mlflow_spark_groups.pack.code import pickling
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 LITERAL, NUMBERS, NODES, VALUES, WIDE_NODES = range(5)
 _COUNTS = struct.Struct("<QQ")  # buffers, bytes of pickle
@@ -40,9 +41,9 @@ _LARGEST_SEARCH = 1 << 20
 _ROWS, _WEIGHT, _IMPURITY, _VALUE = range(4)
 
 
-def dump(model: Any, flat: Flat, seen: set[str]) -> bytes:
+def dump(model: Any, flat: Flat, needs: Needs) -> bytes:
     buffers: list[pickle.PickleBuffer] = []
-    stream = pickling.dumps(model, seen, buffers.append)
+    stream = pickling.dumps(model, needs, buffers.append)
     arrays: list[Any] = [memoryview(buffer).obj for buffer in buffers]
     node_at = [i for i, array in enumerate(arrays[:-1]) if getattr(array, "dtype", None) in _SOURCES]
     statistics = _pack_trees([arrays[i] for i in node_at], [arrays[i + 1] for i in node_at], flat)

@@ -49,7 +49,7 @@ def check_spark_model(model: Transformer, data: DataFrame | pd.DataFrame, target
         return _through_jars(PipelineModel(parts), predictor, df, target, str(error))
     comparison.require_columns(df.columns, list(bundle.columns))
 
-    classify, output = bool(bundle.program.head.classes), predictor.getPredictionCol()
+    classify, output = bool(bundle.program.head.classes), predictor.getOrDefault("predictionCol")
     if parts[-1] is predictor:
         target = _as_predicted(target, parts, predictor)
     else:
@@ -64,7 +64,7 @@ def check_spark_model(model: Transformer, data: DataFrame | pd.DataFrame, target
 def _through_jars(
     model: PipelineModel, predictor: Transformer, df: DataFrame, target: str | None, reason: str
 ) -> Checked:
-    output, probability = predictor.getPredictionCol(), _probability_column(predictor)
+    output, probability = predictor.getOrDefault("predictionCol"), _probability_column(predictor)
     target = _as_predicted(target, model.stages, predictor)
     transformed = model.transform(df)
     # MLeap refuses frames with types that it lacks, so it gets only what the stages read.
@@ -87,13 +87,13 @@ def _through_jars(
 
 
 def _probability_column(predictor: Transformer) -> str | None:
-    return (predictor.hasParam("probabilityCol") and predictor.getProbabilityCol()) or None
+    return (predictor.hasParam("probabilityCol") and predictor.getOrDefault("probabilityCol")) or None
 
 
 def _as_predicted(target: str | None, parts: list[Transformer], predictor: Transformer) -> str | None:
     """A model that predicts a label's index is measured against that index."""
-    indexed = predictor.hasParam("labelCol") and label_indexer(parts, predictor.getLabelCol())
-    return predictor.getLabelCol() if indexed and indexed[0] == target else target
+    indexed = predictor.hasParam("labelCol") and label_indexer(parts, predictor.getOrDefault("labelCol"))
+    return predictor.getOrDefault("labelCol") if indexed and indexed[0] == target else target
 
 
 def _answers(rows: pd.DataFrame, output: str, probability: str | None) -> Answers:

@@ -61,7 +61,7 @@ class Recipe:
 
         # Spark's default seed is a hash that changes from process to process.
         seeded = (part for part in (estimator, *parts) if part.hasParam("seed") and not part.isSet("seed"))
-        self._params: dict[Any, Any] = {part.seed: seed for part in seeded}
+        self._params: dict[Any, Any] = {part.getParam("seed"): seed for part in seeded}
         if weighted:
             self._params[predictor.weightCol] = WEIGHT
 
@@ -144,7 +144,7 @@ class Recipe:
         return scored.select(*kept, quoted(self._predictor.getPredictionCol()))
 
 
-def _chosen(model: Model) -> dict[str, Any] | None:
+def _chosen(model: Any) -> dict[str, Any] | None:
     if not hasattr(model, "bestModel"):
         return None
     scores = model.avgMetrics if hasattr(model, "avgMetrics") else model.validationMetrics

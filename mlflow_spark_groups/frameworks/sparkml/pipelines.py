@@ -193,7 +193,7 @@ def _min_max_scaler(scaler: ml.MinMaxScalerModel, schema: Schema) -> Iterator[St
 
 
 def _imputer(imputer: ml.ImputerModel, schema: Schema) -> Iterator[Stage]:
-    surrogates = cache(lambda: imputer.surrogateDF.first())  # a Spark job
+    surrogates = cache(lambda: imputer.surrogateDF.collect()[0])  # a Spark job
 
     marker = imputer.getMissingValue()
 

@@ -11,6 +11,7 @@ from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.errors import import_extra
 from mlflow_spark_groups.frameworks.base import Framework
 from mlflow_spark_groups.internals.pandas import columns_of
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 import_extra("torch", "torch")
 
@@ -23,8 +24,8 @@ class Torch(Framework):
     default_method = "forward"
     takes_columns = True
 
-    def dump(self, model: Any, flat: Flat | None, seen: set[str]) -> bytes:
-        return serialization.dump(model, seen)
+    def dump(self, model: Any, flat: Flat | None, needs: Needs) -> bytes:
+        return serialization.dump(model, needs)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
         return serialization.load(data)

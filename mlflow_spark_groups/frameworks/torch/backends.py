@@ -134,7 +134,7 @@ def speed_up(module: nn.Module) -> None:
     for layer in module.modules():
         if "forward" in vars(layer):
             continue
-        if _is_large_linear(layer):
+        if isinstance(layer, nn.Linear) and _is_large_linear(layer):
             layer.forward = _Linear(layer)
-        elif _is_plain_convolution(layer):
+        elif isinstance(layer, nn.Sequential) and _is_plain_convolution(layer):
             layer.forward = _Convolutions(layer)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from mlflow_spark_groups.pack.code import pickling, restoring
+from mlflow_spark_groups.pack.code.pickling import Needs
 
 _PICKLE_SIZE = struct.Struct("<Q")
 
 
-def dump(module: torch.nn.Module, seen: set[str]) -> bytes:
+def dump(module: torch.nn.Module, needs: Needs) -> bytes:
     tensors: dict[int, tuple[int, torch.Tensor]] = {}  # by id, so that a tied weight stays one tensor
 
     class Pickler(pickling.Pickler):
@@ -21,7 +22,7 @@ def dump(module: torch.nn.Module, seen: set[str]) -> bytes:
             # A Parameter pickles as a wrapper around a plain tensor.
             return tensors.setdefault(id(obj), (len(tensors), obj))[0] if type(obj) is torch.Tensor else None
 
-    structure, file = pickling.dumps(module, seen, kind=Pickler), io.BytesIO()
+    structure, file = pickling.dumps(module, needs, kind=Pickler), io.BytesIO()
     torch.save([tensor.detach().cpu() for _, tensor in tensors.values()], file)
     return b"".join([_PICKLE_SIZE.pack(len(structure)), structure, file.getbuffer()])
 

@@ -26,9 +26,9 @@ from cloudpickle.cloudpickle import (
     _should_pickle_by_reference,
 )
 
+from mlflow_spark_groups import masking
 from mlflow_spark_groups.pack.code import archives, restoring
 from mlflow_spark_groups.pack.code.libraries import is_library
-from mlflow_spark_groups.training import masking
 
 BYTECODE = "<bytecode>"  # added to `seen` when a pickle holds bytecode, which ties it to this Python version
 BufferCallback = Callable[[pickle.PickleBuffer], object]

@@ -1,8 +1,4 @@
-"""Learners: each fits one candidate on a batch of groups, and predicts with the results.
-
-A fast learner gives the very model that the estimator's own ``fit`` does. It is a module here with a function
-``knows(estimator)`` and a class ``Learner``, listed in ``FAST``.
-"""
+"""Learners: each fits one candidate on a batch of groups, and predicts with the results."""
 
 from __future__ import annotations
 
@@ -11,12 +7,11 @@ from typing import Any
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.encoder import Encoder
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners import array_fit, forests, linear
+from mlflow_spark_groups.training.learners import fast
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
 from mlflow_spark_groups.training.learners.function import FunctionLearner
 from mlflow_spark_groups.training.learners.protocol import Learner
 
-FAST = (linear, forests, array_fit)  # the first that knows an estimator fits it
 _NUMBERS = ("int", "uint", "float", "double", "bool", "decimal")
 
 
@@ -30,6 +25,5 @@ def learner_for(estimator: Any, job: Job, encoder: Encoder, may_be_fast: bool) -
     is_numeric = all(
         column.type.startswith(_NUMBERS) and not column.dtype for column in job.spec.model_features
     )
-    fast = FAST if may_be_fast and is_numeric and not job.weight and len(job.spec.targets) == 1 else ()
-    kind = next((module.Learner for module in fast if module.knows(estimator)), EstimatorLearner)
-    return kind(estimator, job, encoder)
+    may_be_fast &= is_numeric and not job.weight and len(job.spec.targets) == 1
+    return (fast.learner_class(estimator) if may_be_fast else EstimatorLearner)(estimator, job, encoder)

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.frameworks import entries
+from mlflow_spark_groups.masking import mask
 from mlflow_spark_groups.pack.manifest import WIDENED
 from mlflow_spark_groups.training.encoder import Encoder, UntriedModelError
-from mlflow_spark_groups.training.masking import mask
 
 NOTES = ("not_compiled", "params", "error")  # the columns of `Fitted.table` that go to the groups table
 LONGEST_ERROR = 500

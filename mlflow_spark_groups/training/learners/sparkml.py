@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from pyspark.ml import Estimator
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -99,7 +100,7 @@ class SparkMLLearner:
             return None
         try:
             with plain_errors():
-                scored = self.recipe.predict(fit, rows.sample(MEASURED_ROWS).df).toPandas()
+                scored: pd.DataFrame = self.recipe.predict(fit, rows.sample(MEASURED_ROWS).df).toPandas()
         except Exception as error:
             return Predictions(
                 np.zeros(0), np.zeros(0), classify, np.array([0]), None, {0: describe_error(error)}

@@ -16,8 +16,8 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from sklearn.svm import SVR
 
 from mlflow_spark_groups.training import learners
-from mlflow_spark_groups.training.learners import array_fit, forests, linear, linear_solvers, shortcut
-from mlflow_spark_groups.training.learners.shortcut import same
+from mlflow_spark_groups.training.learners.fast import array_fit, forests, linear, linear_solvers, shortcut
+from mlflow_spark_groups.training.learners.fast.shortcut import same
 from tests.support.data import assert_close, fit_each, predict_each, sales, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment"), pytest.mark.filterwarnings("ignore")]

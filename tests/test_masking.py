@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.training import masking
+from mlflow_spark_groups import masking
 from tests.support.data import sales
 
 pytestmark = pytest.mark.core

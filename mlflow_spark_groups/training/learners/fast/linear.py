@@ -22,10 +22,10 @@ from sklearn.pipeline import Pipeline
 from mlflow_spark_groups.frameworks.attribute_names import known_names
 from mlflow_spark_groups.training.encoder import Encoder, FailedCheck, is_sampled
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners import array_fit, linear_solvers
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
+from mlflow_spark_groups.training.learners.fast import array_fit, linear_solvers
+from mlflow_spark_groups.training.learners.fast.shortcut import require_same
 from mlflow_spark_groups.training.learners.protocol import Fit, Fitted
-from mlflow_spark_groups.training.learners.shortcut import require_same
 from mlflow_spark_groups.training.rows import Rows
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from sklearn import config_context
 
 from mlflow_spark_groups.frameworks.arrays import ignores_names, reader_of_names
 from mlflow_spark_groups.frameworks.attribute_names import has_known_parameters
-from mlflow_spark_groups.training.learners.shortcut import ShortcutLearner
+from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
 
 
 def knows(estimator: Any) -> bool:

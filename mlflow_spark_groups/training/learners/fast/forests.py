@@ -22,7 +22,7 @@ from sklearn.utils import get_tags
 
 from mlflow_spark_groups.evaluation.metrics import measure
 from mlflow_spark_groups.frameworks.attribute_names import known_names, require_known
-from mlflow_spark_groups.training.learners.shortcut import ShortcutLearner
+from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
 
 _FORESTS = (RandomForestRegressor, RandomForestClassifier, ExtraTreesRegressor, ExtraTreesClassifier)
 _CRITERIA = ("squared_error", "absolute_error", "friedman_mse", "gini", "entropy", "log_loss")
