@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -24,9 +24,7 @@ from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring import loading, results, routing
 from mlflow_spark_groups.storage.redaction import redact
 
-if TYPE_CHECKING:
-    from mlflow_spark_groups.engines.engine import Frame
-
+FrameT = TypeVar("FrameT")  # a pandas or a Spark DataFrame
 _LEADING = ("status", "rows")
 _HIDDEN = ("level", "entry", "fingerprint")
 
@@ -194,13 +192,13 @@ class GroupedModel(Mapping[Any, Any]):
 
     def transform(
         self,
-        df: Frame,
+        df: FrameT,
         *,
         on_unknown: str | None = None,
         method: str | None = None,
         output_col: str = "prediction",
         whole_groups: bool | None = None,
-    ) -> Frame:
+    ) -> FrameT:
         """Add a column of predictions, and ``model_level`` if the pack has fallbacks.
 
         Parameters

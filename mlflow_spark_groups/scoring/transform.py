@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ import pyarrow as pa
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import locate, quoted
-from mlflow_spark_groups.engines.engine import Frame, Source
+from mlflow_spark_groups.engines.engine import Source
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, udfs
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import cache
@@ -40,7 +40,7 @@ class Request:
     whole_groups: bool | None
 
 
-def transform(pack: Pack, df: Frame, request: Request) -> Frame:
+def transform(pack: Pack, df: Any, request: Request) -> Any:
     is_spark = dataframes.is_spark(df)
     has_levels = bool(pack.manifest.counts["fallbacks"])
     for name in [request.output_col] + [LEVEL] * has_levels:
@@ -52,7 +52,7 @@ def transform(pack: Pack, df: Frame, request: Request) -> Frame:
             raise InputError(
                 f"The data already has a column {name!r}, which would be lost. Rename or drop it."
             )
-    if not isinstance(df, pd.DataFrame):
+    if is_spark:
         return _on_spark(pack, df, request, has_levels)
     scores = score(pack, df, request.method, request.on_unknown)
     if len(scores.outputs) == 1 and not scores.outputs[0].width:
@@ -62,7 +62,7 @@ def transform(pack: Pack, df: Frame, request: Request) -> Frame:
     added = {request.output_col: prediction}
     if has_levels:
         added[LEVEL] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
-    return pd.DataFrame.assign(df, **added)
+    return df.assign(**added)
 
 
 def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> DataFrame:
@@ -122,7 +122,7 @@ def _arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:
     # Rows that order_by does not tell apart stay in the order in which they came, as they do in pandas.
     name = "place_" + "_" * max(map(len, df.columns))  # longer than any in use
     place = F.monotonically_increasing_id().alias(name)
-    rows, within = (df.select("*", place), [*by_key, name]) if whole else (df, [])
+    rows, within = (df.select("*", place), [*by_key, F.col(name)]) if whole else (df, [])
     if fits:
         rows = rows.repartition(tasks, *by_key) if keys else rows.repartition(1)
         order = within or by_key

@@ -16,7 +16,7 @@ from mlflow_spark_groups.errors import InputError
 
 if TYPE_CHECKING:
     from pyspark.sql import Column as SparkColumn
-    from pyspark.sql import DataFrame
+    from pyspark.sql import DataFrame, SparkSession
 
 # The three-letter zones that Java accepts (java.time.ZoneId.SHORT_IDS).
 _JAVA_ZONES = {
@@ -46,8 +46,12 @@ def column(name: str) -> SparkColumn:
     return F.col(quoted(name))
 
 
+def setting(spark: SparkSession, name: str) -> str:
+    return str(spark.conf.get(name))
+
+
 def ignores_case(df: DataFrame) -> bool:
-    return df.sparkSession.conf.get("spark.sql.caseSensitive").lower() != "true"
+    return setting(df.sparkSession, "spark.sql.caseSensitive").lower() != "true"
 
 
 def python_zone(zone: str) -> str:
@@ -84,7 +88,7 @@ def arrow_type(df: DataFrame, name: str) -> pa.DataType:
     if _is_vector(df, name):
         return pa.list_(pa.float64())
     if declared.typeName() == "timestamp":
-        return pa.timestamp("us", python_zone(df.sparkSession.conf.get("spark.sql.session.timeZone")))
+        return pa.timestamp("us", python_zone(setting(df.sparkSession, "spark.sql.session.timeZone")))
     try:
         return to_arrow_type(declared)
     except (TypeError, AssertionError) as error:

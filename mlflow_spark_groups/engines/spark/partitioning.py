@@ -34,7 +34,7 @@ def cores(spark: SparkSession) -> int:
     if context(spark) is None:
         return spark.range(1 << 16).select(F.spark_partition_id()).distinct().count()
     present = context(spark).defaultParallelism
-    if spark.conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
+    if str(spark.conf.get("spark.dynamicAllocation.enabled", "false")).lower() == "true":
         return max(present, 100)  # waiting tasks are what make the cluster grow
     return present
 

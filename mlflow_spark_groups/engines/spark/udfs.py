@@ -7,7 +7,7 @@ a null would become floats and a timestamp lose its zone, so those travel as a n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ def call(df: DataFrame, task: shipping.Task, inputs: list[str], result_type: str
 
     version = tuple(map(int, df.sparkSession.version.split(".")[:2]))
     takes_arrow = hasattr(F, "arrow_udf") and version >= (4, 1)
-    arguments, flagged = [], {}
+    arguments, flagged = list[object](), {}
     kinds = {name: dataframes.arrow_type(df, name) for name in inputs}
     for name, kind in kinds.items():
         column, is_instant = dataframes.value_argument(df, name), pa.types.is_timestamp(kind) and kind.tz
@@ -43,20 +43,19 @@ def call(df: DataFrame, task: shipping.Task, inputs: list[str], result_type: str
             ]
         else:
             arguments.append(column)
-    make: Callable[..., Any]
     if takes_arrow:
         function = shipping.ship(partial(_on_arrow, task, kinds), reports_errors=False)
-        make, given, result = F.arrow_udf, pa.Array, pa.Array
+        make, given, result = "arrow_udf", pa.Array, pa.Array
     else:
         function = shipping.ship(partial(_on_pandas, task, kinds, flagged), reports_errors=False)
-        make = F.pandas_udf
+        make = "pandas_udf"
         given = pd.Series
         result = pd.DataFrame if result_type.startswith("struct") else pd.Series
     function.__name__ = "mlflow_spark_groups"
     function.__annotations__ = {"batches": Iterator[tuple[given, ...]], "return": Iterator[result]}  # type: ignore[valid-type]
     # Under a deterministic function Spark may drop a sort, and may move a filter on the result below a join,
     # where the function would meet rows that are not in its input.
-    return make(function, result_type).asNondeterministic()(*arguments)
+    return getattr(F, make)(function, result_type).asNondeterministic()(*arguments)
 
 
 def _on_arrow(

@@ -135,6 +135,6 @@ def speed_up(module: nn.Module) -> None:
         if "forward" in vars(layer):
             continue
         if isinstance(layer, nn.Linear) and _is_large_linear(layer):
-            layer.forward = _Linear(layer)
+            vars(layer)["forward"] = _Linear(layer)
         elif isinstance(layer, nn.Sequential) and _is_plain_convolution(layer):
-            layer.forward = _Convolutions(layer)
+            vars(layer)["forward"] = _Convolutions(layer)
