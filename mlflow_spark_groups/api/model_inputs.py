@@ -145,7 +145,8 @@ def samples(
     )
     for given in guesses:
         locate(names(shown), list((given := given.assign(**key)).columns))
-        rows = Values.restore(columns_of(given), shown).frame(names(parts_of(shown)), slice(None))
+        typed = shown if example is not None else [Column(column.name) for column in shown]  # guesses are all zeros
+        rows = Values.restore(columns_of(given), typed).frame(names(parts_of(typed)), slice(None))
         varied = rows.take(np.arange(max(MADE_UP_ROWS, len(rows))) % len(rows))
         for name, dtype in varied.dtypes.items():
             if dtype.kind == "f" and name not in key:

@@ -52,7 +52,7 @@ class PackBuilder:
 
     def _write_records(self) -> None:
         """Store the records of each shard that has ended beside it."""
-        for shard in self._writer.shards[len(self.record_files) :]:
+        for shard in self._writer.shards[len(self.record_files) :] if self.records else ():
             waiting, first = groups_table.join(self._unwritten), self._first_unwritten
             self._first_unwritten += sum(shard.blocks)
             is_here = waiting["entry"].to_numpy() < self._first_unwritten

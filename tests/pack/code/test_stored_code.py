@@ -51,7 +51,7 @@ def shop_model(write_module, rate, way="import when called"):
 
 
 def everything_in(folder):
-    shards = [data for file in folder.glob("shards/*") for data in pq.read_table(file)["model"].to_pylist()]
+    shards = [data for file in folder.glob("shards/*.parquet") for data in pq.read_table(file)["model"].to_pylist()]
     return b"".join([*shards, *(file.read_bytes() for file in folder.glob("*.pkl"))])
 
 
@@ -197,7 +197,7 @@ def test_code_of_every_kind_keeps_its_meaning_in_packs_and_in_plain_joblib_files
     expected = module.Model().predict(ROWS)[0]
     write_module("rates", "RATE = 50")
     assert pack.predict(ROWS[:1])[0] == expected == 60
-    with pytest.warns(UserWarning, match="functions are not exported"):
+    with pytest.warns(UserWarning, match="functions, which are not exported"):
         sg.export_joblib(pack, tmp_path / "files")
     assert b"\x8c\x13mlflow_spark_groups\x94" not in (tmp_path / "files" / "1.joblib").read_bytes()
     assert type(joblib.load(tmp_path / "files" / "1.joblib")) is not module.Model
