@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # for type checkers and editors, which do not follow `__getattr__`
     from mlflow_spark_groups.api.joblib_folders import export_joblib as export_joblib
     from mlflow_spark_groups.api.joblib_folders import read_joblib as read_joblib
+    from mlflow_spark_groups.api.log_model import log_model as log_model
+    from mlflow_spark_groups.api.log_model import save_model as save_model
     from mlflow_spark_groups.api.mleap import export_mleap as export_mleap
     from mlflow_spark_groups.api.mleap import load_mleap as load_mleap
     from mlflow_spark_groups.api.model import GroupedModel as GroupedModel
     from mlflow_spark_groups.api.model import load_model as load_model
-    from mlflow_spark_groups.api.packing import log_model as log_model
-    from mlflow_spark_groups.api.packing import save_model as save_model
     from mlflow_spark_groups.api.training import train as train
     from mlflow_spark_groups.api.verification import verify as verify
     from mlflow_spark_groups.errors import GroupsError as GroupsError
@@ -28,8 +28,8 @@ if TYPE_CHECKING:  # for type checkers and editors, which do not follow `__getat
 
 _HOMES = {
     "train": "api.training",
-    "log_model": "api.packing",
-    "save_model": "api.packing",
+    "log_model": "api.log_model",
+    "save_model": "api.log_model",
     "load_model": "api.model",
     "GroupedModel": "api.model",
     "verify": "api.verification",

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import joblib
 
-from mlflow_spark_groups.api.key_files import INDEX, Key, file_names, index_of, new_folder, read_index
+from mlflow_spark_groups.api.export_folder import INDEX, Key, file_names, index_of, new_folder, read_index
+from mlflow_spark_groups.api.filename_patterns import EXAMPLE, Pattern
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
-from mlflow_spark_groups.api.patterns import EXAMPLE, Pattern
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import InputError, ScoringError, warn
 from mlflow_spark_groups.pack.code import pickling

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.api import key_files
+from mlflow_spark_groups.api import export_folder
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
@@ -79,7 +79,7 @@ def export_mleap(
         if pack_of(model).spec.has_predict:
             raise InputError("This pack has a predict function, which no bundle can hold. Export pack[key].")
         if model.group_by:
-            return _export_groups(model, key_files.new_folder(uri), data, target, gate)
+            return _export_groups(model, export_folder.new_folder(uri), data, target, gate)
         model, features = model[()], model.features
     if not os.fspath(uri).endswith(".zip"):
         raise InputError(
@@ -234,7 +234,7 @@ def _export_groups(
             f"and {strays:,} row(s) of data whose group has no model."
         )
     keys = [key if len(spec.keys) > 1 else (key,) for key in given]
-    files = key_files.file_names(keys, ".zip")
+    files = export_folder.file_names(keys, ".zip")
     with tempfile.TemporaryDirectory() as folder:
         bundles = {}
         for key, name in zip(given, files, strict=True):
@@ -247,7 +247,7 @@ def _export_groups(
         _measure_and_gate(bundles, gate)
         try:
             store.put_folder(Path(folder))
-            store.put(key_files.INDEX, key_files.index_of(model, keys, files))
+            store.put(export_folder.INDEX, export_folder.index_of(model, keys, files))
         except BaseException:
             store.delete(store.list().keys() & files)
             raise

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_spark_groups.api import provenance
+from mlflow_spark_groups.api import source_pack
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import InputError, UnknownGroupError
@@ -21,7 +21,7 @@ from mlflow_spark_groups.pack.groups_table import FIELDS, METRIC
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
-from mlflow_spark_groups.scoring import loading, results, routing
+from mlflow_spark_groups.scoring import model_loading, results, routing
 from mlflow_spark_groups.storage.redaction import redact
 
 FrameT = TypeVar("FrameT")  # a pandas or a Spark DataFrame
@@ -114,8 +114,8 @@ class GroupedModel(Mapping[Any, Any]):
         return self._load(self._entry(prefix, whole=False))
 
     def _load(self, entry: int) -> Any:
-        model = loading.load(self._pack, entry)
-        provenance.remember(model, self._pack, entry)
+        model = model_loading.load(self._pack, entry)
+        source_pack.remember(model, self._pack, entry)
         return model
 
     def _entry(self, key: Any, whole: bool) -> int:

@@ -13,7 +13,7 @@ from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.columns.column import Column, names, parts_of
 from mlflow_spark_groups.columns.conversion import NULLS, UNSEEN, dense_vectors
 from mlflow_spark_groups.columns.names import Names, as_names, locate
-from mlflow_spark_groups.columns.values import Values
+from mlflow_spark_groups.columns.restored import Values
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals.pandas import columns_of
 from mlflow_spark_groups.pack.manifest import FUNCTIONS, Spec
@@ -145,7 +145,9 @@ def samples(
     )
     for given in guesses:
         locate(names(shown), list((given := given.assign(**key)).columns))
-        typed = shown if example is not None else [Column(column.name) for column in shown]  # guesses are all zeros
+        typed = (
+            shown if example is not None else [Column(column.name) for column in shown]
+        )  # guesses are all zeros
         rows = Values.restore(columns_of(given), typed).frame(names(parts_of(typed)), slice(None))
         varied = rows.take(np.arange(max(MADE_UP_ROWS, len(rows))) % len(rows))
         for name, dtype in varied.dtypes.items():

@@ -40,7 +40,7 @@ def show_logged(info: ModelInfo, as_json: bool) -> None:
 
 def describe(pack: Pack) -> tuple[dict[str, Any], list[str]]:
     """A pack's summary, as data and as lines."""
-    from mlflow_spark_groups.report.groups import Groups
+    from mlflow_spark_groups.report.summary import Groups
 
     spec, manifest = pack.spec, pack.manifest
     groups = Groups(pack.groups(), [key.name for key in spec.keys])

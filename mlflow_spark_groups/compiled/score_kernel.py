@@ -6,11 +6,11 @@ import numpy as np
 from numba import uint64
 
 from mlflow_spark_groups.compiled import layout as at
-from mlflow_spark_groups.compiled.inputs import DOUBLE, DOUBTFUL, REFUSED
+from mlflow_spark_groups.compiled.input_matrix import DOUBLE, DOUBTFUL, REFUSED
 from mlflow_spark_groups.compiled.jit import helper, kernel, window
+from mlflow_spark_groups.compiled.kernel_common import Array, span_of
 from mlflow_spark_groups.compiled.program import Link
 from mlflow_spark_groups.compiled.step_kernel import run_steps
-from mlflow_spark_groups.compiled.tiles import Array, span_of
 from mlflow_spark_groups.compiled.tolerance import DOUBLE_TOLERANCE
 from mlflow_spark_groups.compiled.tree_kernel import add_trees
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from mlflow_spark_groups.compiled import layout as at
-from mlflow_spark_groups.compiled.inputs import DOUBLE, REFUSED, SINGLE, TEXT
+from mlflow_spark_groups.compiled.input_matrix import DOUBLE, REFUSED, SINGLE, TEXT
 from mlflow_spark_groups.compiled.jit import helper, window
+from mlflow_spark_groups.compiled.kernel_common import Array, search, span_of
 from mlflow_spark_groups.compiled.program import Op, Require, Rounding
-from mlflow_spark_groups.compiled.tiles import Array, search, span_of
 
 
 @helper()

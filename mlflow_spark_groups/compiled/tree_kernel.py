@@ -5,7 +5,7 @@ from numba import uint64
 
 from mlflow_spark_groups.compiled import layout as at
 from mlflow_spark_groups.compiled.jit import helper, registers, window
-from mlflow_spark_groups.compiled.tiles import LANES, Array, search, span_of
+from mlflow_spark_groups.compiled.kernel_common import LANES, Array, search, span_of
 
 SHALLOW = 7  # levels that are walked without asking whether every row has reached its leaf
 

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.arrays import positions
-from mlflow_spark_groups.columns.chunks import CHUNK_ROWS
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.conversion import dense_vectors
+from mlflow_spark_groups.columns.group_batches import CHUNK_ROWS
 from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, program_columns
 from mlflow_spark_groups.compiled.layout import Flat, flatten
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Program
+from mlflow_spark_groups.compiled.program_bank import PROGRAM_FIELDS, program_columns
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.pack.code.pickling import Needs

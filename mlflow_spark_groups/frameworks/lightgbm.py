@@ -10,9 +10,9 @@ import numpy as np
 
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
-from mlflow_spark_groups.frameworks.attribute_names import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.base import Form, Table
 from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories
+from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.gradient_boosting import set_bits
 from mlflow_spark_groups.internals.boosters import with_aliases
 

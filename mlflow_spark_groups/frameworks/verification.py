@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.compiled.bank import Bank, run
-from mlflow_spark_groups.compiled.inputs import read_columns
+from mlflow_spark_groups.compiled.input_matrix import read_columns
 from mlflow_spark_groups.compiled.layout import unflatten
 from mlflow_spark_groups.compiled.program import Head, Op, Program, Trees
+from mlflow_spark_groups.compiled.program_bank import Bank, run
 from mlflow_spark_groups.compiled.tolerance import close, scale_of
 from mlflow_spark_groups.frameworks.entries import Entry
 

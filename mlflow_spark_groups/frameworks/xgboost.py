@@ -12,9 +12,9 @@ import pandas as pd
 
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
-from mlflow_spark_groups.frameworks.attribute_names import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.base import Form, Table
 from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories
+from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
 
 CLASSES = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier", "XGBRanker", "Booster")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_spark_groups.compiled.bank import Bank, run
-from mlflow_spark_groups.compiled.inputs import DOUBLE, REFUSED, read_columns
+from mlflow_spark_groups.compiled.input_matrix import DOUBLE, REFUSED, read_columns
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, Op, Program, Step
+from mlflow_spark_groups.compiled.program_bank import Bank, run
 from mlflow_spark_groups.errors import InputError, ScoringError
 
 # How the JVM prints integers, doubles and booleans: no sign, zero or space that it would leave out.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import Columns, Head, Link, NotCompilable, Trees
-from mlflow_spark_groups.mleap.stages import indexes
+from mlflow_spark_groups.mleap.stage_compiler import indexes
 
 
 class Node(NamedTuple):

@@ -20,9 +20,9 @@ from mlflow_spark_groups.compiled.program import (
     Op,
     Trees,
 )
-from mlflow_spark_groups.mleap import forests, stages
+from mlflow_spark_groups.mleap import forests, stage_compiler
 from mlflow_spark_groups.mleap.archive import Archive, Attributes, double
-from mlflow_spark_groups.mleap.stages import Stage
+from mlflow_spark_groups.mleap.stage_compiler import Stage
 
 OPERATIONS = {
     "add": Op.ADD,
@@ -107,7 +107,7 @@ def _standard_scaler(node: Source) -> Iterator[Stage]:
     mean, std = (node.attributes.array(name) if name in node.attributes else None for name in ("mean", "std"))
 
     def apply(builder: Builder, columns: Columns) -> Columns:
-        columns = stages.standardize(builder, columns, mean, std)
+        columns = stage_compiler.standardize(builder, columns, mean, std)
         if mean is None or std is None or std.all():
             return columns
         return builder.add(Op.FILL, columns, np.where(std == 0, 0, np.nan))  # there even NaN becomes zero
@@ -166,7 +166,7 @@ def _unary(node: Source) -> Iterator[Stage]:
 def _imputer(node: Source) -> Iterator[Stage]:
     marker = node.attributes.number("missing_value", np.nan)
     surrogate = node.attributes.number("surrogate_value")
-    yield node.stage(0, partial(stages.impute, marker=marker, surrogate=surrogate))
+    yield node.stage(0, partial(stage_compiler.impute, marker=marker, surrogate=surrogate))
 
 
 def _string_indexer(node: Source) -> Iterator[Stage]:
@@ -174,7 +174,7 @@ def _string_indexer(node: Source) -> Iterator[Stage]:
     for port in range(1 if is_old else node.attributes.count("labels_length", "int")):
         labels = node.attributes.texts("labels" if is_old else f"labels_array_{port}")
         yield node.stage(
-            0, partial(stages.index, keys=labels, codes=range(len(labels)), keep=node.keeps), port
+            0, partial(stage_compiler.index, keys=labels, codes=range(len(labels)), keep=node.keeps), port
         )
 
 
@@ -191,13 +191,13 @@ def _vector_indexer(node: Source) -> Iterator[Stage]:
         key: dict(zip(items(f"key_{key}_keys", "double"), items(f"key_{key}_values", "long"), strict=True))
         for key in items("keys", "long")
     }
-    apply = partial(stages.index_vector, maps=maps, keep=node.keeps)
+    apply = partial(stage_compiler.index_vector, maps=maps, keep=node.keeps)
     yield node.stage(node.attributes.count("num_features"), apply)
 
 
 def _reverse_indexer(node: Source) -> Iterator[Stage]:
     labels = node.attributes.texts("labels")
-    yield node.stage(0, lambda _, head: stages.relabel(head, labels), reads_predictions=True)
+    yield node.stage(0, lambda _, head: stage_compiler.relabel(head, labels), reads_predictions=True)
 
 
 def _one_hot(node: Source) -> Iterator[Stage]:
@@ -207,7 +207,9 @@ def _one_hot(node: Source) -> Iterator[Stage]:
     for port, size in enumerate(
         [attributes.count("size")] if is_old else attributes.items("category_sizes", "int")
     ):
-        yield node.stage(0, partial(stages.one_hot, size=int(size), keep=keep, drop_last=drop_last), port)
+        yield node.stage(
+            0, partial(stage_compiler.one_hot, size=int(size), keep=keep, drop_last=drop_last), port
+        )
 
 
 def _linear(node: Source) -> Iterator[Stage]:
@@ -227,7 +229,7 @@ def _logistic(node: Source) -> Iterator[Stage]:
     else:
         link, base = Link.LOGISTIC, np.array([attributes.number("intercept")])
         weights = attributes.array("coefficients")[None]
-        cutoff = stages.logit(attributes.number("threshold", 0.5))
+        cutoff = stage_compiler.logit(attributes.number("threshold", 0.5))
 
     def apply(builder: Builder, features: Columns | Head) -> Head:
         if not isinstance(features, Head):
@@ -236,8 +238,8 @@ def _logistic(node: Source) -> Iterator[Stage]:
             raise NotCompilable("the features are other models' predictions")
         else:
             head = features
-        head = replace(head, link=link, classes=stages.indexes(max(count, 2)), cutoff=cutoff)
-        head = stages.with_thresholds(head, node.thresholds if count > 2 else None)
+        head = replace(head, link=link, classes=stage_compiler.indexes(max(count, 2)), cutoff=cutoff)
+        head = stage_compiler.with_thresholds(head, node.thresholds if count > 2 else None)
         return replace(head, link=Link.VOTE) if attributes.text("output") == "labels" else head
 
     yield node.model(weights.shape[1], apply, reads_predictions=True)
@@ -274,7 +276,7 @@ def _trees(node: Source) -> Iterator[Stage]:
             head = forests.boosted(columns, members, attributes.array("tree_weights").tolist(), classify)
         else:
             head = forests.forest(columns, members, attributes.count("num_classes") if classify else 0)
-        return stages.with_thresholds(head, node.thresholds)
+        return stage_compiler.with_thresholds(head, node.thresholds)
 
     yield node.model(attributes.count("num_features"), apply)
 

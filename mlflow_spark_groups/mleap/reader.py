@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from mlflow_spark_groups.compiled.program import NotCompilable
-from mlflow_spark_groups.mleap import stages
+from mlflow_spark_groups.mleap import stage_compiler
 from mlflow_spark_groups.mleap.archive import Archive, Attributes
 from mlflow_spark_groups.mleap.bundle import Bundle
 from mlflow_spark_groups.mleap.input_rules import with_refusals
@@ -39,17 +39,17 @@ def _read(archive: Archive) -> Bundle:
     info = archive.json("bundle.json")
     if info["format"] != "json":
         raise NotCompilable(f"it is in the {info['format']} format, and only JSON bundles can be read")
-    bundle = stages.link(list(_stages(archive, "root", 0)))
+    bundle = stage_compiler.link(list(_stages(archive, "root", 0)))
     meta = Attributes({"attributes": info.get("meta")})
     if refusals := meta.text("refusals"):
         bundle = with_refusals(bundle, json.loads(refusals))
     if classes := meta.text("classes"):
-        head = stages.relabel(bundle.program.head, json.loads(classes))
+        head = stage_compiler.relabel(bundle.program.head, json.loads(classes))
         return Bundle(replace(bundle.program, head=head), bundle.columns)
     return bundle
 
 
-def _stages(archive: Archive, folder: str, depth: int) -> Iterator[stages.Stage]:
+def _stages(archive: Archive, folder: str, depth: int) -> Iterator[stage_compiler.Stage]:
     model = archive.json(f"{folder}/model.json")
     node = archive.json(f"{folder}/node.json")
     op, attributes = model["op"], Attributes(model)

@@ -17,7 +17,7 @@ from mlflow_spark_groups.mleap.archive import attribute, check_size, zipped
 from mlflow_spark_groups.mleap.bundle import Bundle
 from mlflow_spark_groups.mleap.input_rules import refusals_of
 from mlflow_spark_groups.mleap.portable_trees import portable
-from mlflow_spark_groups.mleap.stages import indexes
+from mlflow_spark_groups.mleap.stage_compiler import indexes
 from mlflow_spark_groups.mleap.step_writer import ColumnWriter, Nodes
 
 FORMAT_VERSION = "0.25.2"

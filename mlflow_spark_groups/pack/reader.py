@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mlflow_spark_groups.compiled.bank import PROGRAM_FIELDS, Bank
+from mlflow_spark_groups.compiled.program_bank import PROGRAM_FIELDS, Bank
 from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault

@@ -5,8 +5,8 @@ import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.report.charts import charts
-from mlflow_spark_groups.report.groups import LONGEST_TEXT, Groups, number
 from mlflow_spark_groups.report.listing import EVERY_ROW, page_data, preview_csv
+from mlflow_spark_groups.report.summary import LONGEST_TEXT, Groups, number
 
 SHOWN = 8  # rows in each of the page's short tables
 _TEMPLATES = jinja2.Environment(

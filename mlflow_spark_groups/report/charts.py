@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlflow_spark_groups.report.groups import Groups
+from mlflow_spark_groups.report.summary import Groups
 
 # The plot's edges, in the pixels of the SVG in templates/chart.html.
 LEFT, RIGHT, TOP, BOTTOM = 56, 444, 10, 162

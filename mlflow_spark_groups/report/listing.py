@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_spark_groups.report.groups import DIGITS, METRIC, Groups, clipped, floats
 from mlflow_spark_groups.report.spreadsheet import write_csv
+from mlflow_spark_groups.report.summary import DIGITS, METRIC, Groups, clipped, floats
 
 PREVIEW_ROWS = 500  # what the MLflow UI shows of a CSV
 PREVIEW_BYTES = 400_000

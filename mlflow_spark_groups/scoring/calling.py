@@ -34,7 +34,7 @@ class Calling:
                     f"{name} is {function!r}. Pass a function; to choose a model's method, pass method=."
                 )
         if settings or functions.keys() - {"predict"}:
-            from mlflow_spark_groups.frameworks.torch.settings import check
+            from mlflow_spark_groups.frameworks.torch.options import check
 
             settings = check(settings)
         for other in ("method", "scoring_only"):

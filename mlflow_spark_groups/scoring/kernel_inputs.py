@@ -10,8 +10,8 @@ import pandas as pd
 from mlflow_spark_groups.columns.arrays import stack
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.conversion import NULLS, Array
-from mlflow_spark_groups.columns.values import Values
-from mlflow_spark_groups.compiled.inputs import DOUBTFUL, NARROW, REFUSED, Inputs, read_columns
+from mlflow_spark_groups.columns.restored import Values
+from mlflow_spark_groups.compiled.input_matrix import DOUBTFUL, NARROW, REFUSED, Inputs, read_columns
 from mlflow_spark_groups.errors import InputError
 
 

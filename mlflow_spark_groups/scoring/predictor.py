@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.frameworks.arrays import for_arrays, ignores_names
+from mlflow_spark_groups.frameworks.bare_arrays import for_arrays, ignores_names
 from mlflow_spark_groups.frameworks.base import Framework
 from mlflow_spark_groups.pack.traits import PREDICTION
 

@@ -15,13 +15,13 @@ from mlflow_spark_groups.columns.column import Column, names, parts_of
 from mlflow_spark_groups.columns.conversion import from_arrow, narrow, restore, to_moments
 from mlflow_spark_groups.columns.names import locate
 from mlflow_spark_groups.columns.order import sortable
-from mlflow_spark_groups.columns.values import Values
-from mlflow_spark_groups.compiled.inputs import REFUSED
+from mlflow_spark_groups.columns.restored import Values
+from mlflow_spark_groups.compiled.input_matrix import REFUSED
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
-from mlflow_spark_groups.scoring import loading, results
+from mlflow_spark_groups.scoring import model_loading, results
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
 from mlflow_spark_groups.scoring.results import Scores
 
@@ -149,7 +149,7 @@ class _Batch:
             if (
                 pack.manifest.counts["compiled"]
                 and _is_compiled(pack, entry)
-                and not loading.has_own_method(pack, entry)
+                and not model_loading.has_own_method(pack, entry)
             ):
                 self._stand_by_kernel(slice(start, end))
             else:
@@ -206,7 +206,7 @@ class _Batch:
     def _run_model(self, entry: int, span: slice) -> None:
         pack = self.pack
         rows = self._sorted[span]
-        predictor = loading.predictor(self.pack, entry)
+        predictor = model_loading.predictor(self.pack, entry)
         widened = pack.widened(entry) if self._has_whole_numbers else []
         given: Any
         if (
@@ -227,7 +227,7 @@ class _Batch:
         except Exception as error:
             raise ScoringError(
                 f"The model of group {self._name(rows)} could not score its rows: {type(error).__name__}: "
-                f"{error}\n{loading.version_changes(pack) or 'Fill or drop the rows that it does not take.'}"
+                f"{error}\n{model_loading.version_changes(pack) or 'Fill or drop the rows that it does not take.'}"
             ) from error
 
     def _name(self, rows: np.ndarray) -> str:

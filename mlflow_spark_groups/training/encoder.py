@@ -22,7 +22,7 @@ from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.traits import PREDICTION, PROBA, Dependence, Traits
 from mlflow_spark_groups.scoring.calling import Calling
 from mlflow_spark_groups.scoring.predictor import Answers, Predictor
-from mlflow_spark_groups.training.dependence import dependence_of, later_rows
+from mlflow_spark_groups.training.row_dependence import dependence_of, later_rows
 
 COMPILED_FORM, FAST_FIT = "compiled form", "fast fit"
 FEW_ROWS = 32  # enough to see what a model gives, and whether a network mixes the rows of a batch

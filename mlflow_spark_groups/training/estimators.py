@@ -15,7 +15,7 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.internals.estimators import check_parameters
 from mlflow_spark_groups.scoring.calling import Calling
-from mlflow_spark_groups.training.array_features import picked_names
+from mlflow_spark_groups.training.array_expansion import picked_names
 
 
 def is_function(estimator: Any) -> bool:

@@ -18,7 +18,7 @@ from mlflow_spark_groups.evaluation import metrics
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.scoring.calling import Calling
-from mlflow_spark_groups.training import array_features, estimators
+from mlflow_spark_groups.training import array_expansion, estimators
 from mlflow_spark_groups.training.fingerprints import digest
 
 FALLBACK_ROWS = 100_000  # a fallback model fits on at most this many
@@ -153,7 +153,7 @@ def _array_feature(columns: Mapping[str, Column], name: str, candidates: list[An
     """Give an array its length, and spread it into columns, unless code of the user's reads it."""
     on_jvm = any(map(estimators.is_spark_ml, candidates))
     if not on_jvm and any(
-        estimators.is_function(c) or array_features.takes_cells(c, name) for c in candidates
+        estimators.is_function(c) or array_expansion.takes_cells(c, name) for c in candidates
     ):
         return columns[name]
     if not (width := engine.array_length(name)):
@@ -165,7 +165,7 @@ def _array_feature(columns: Mapping[str, Column], name: str, candidates: list[An
                 f"The elements of {name!r} would replace the column {min(clash)!r}. Rename one of them."
             )
         for candidate in candidates:
-            array_features.pick_parts(candidate, column)
+            array_expansion.pick_parts(candidate, column)
     return column
 
 

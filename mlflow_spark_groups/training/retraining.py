@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_spark_groups.columns import keys as keyed
-from mlflow_spark_groups.columns.chunks import Chunk
 from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.columns.group_batches import Chunk
 from mlflow_spark_groups.engines.engine import Engine, Source
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import groups_table

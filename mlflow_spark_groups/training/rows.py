@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.arrays import is_list, one_chunk, positions
-from mlflow_spark_groups.columns.chunks import draw, mix
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.conversion import from_arrow, to_floats
+from mlflow_spark_groups.columns.group_batches import draw, mix
 from mlflow_spark_groups.columns.order import sortable
-from mlflow_spark_groups.columns.values import Values
-from mlflow_spark_groups.compiled.inputs import Inputs
+from mlflow_spark_groups.columns.restored import Values
+from mlflow_spark_groups.compiled.input_matrix import Inputs
 from mlflow_spark_groups.evaluation.splits import held_out_sizes
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel
 from mlflow_spark_groups.training.job import Job

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from tqdm.auto import tqdm
 
-from mlflow_spark_groups.columns.chunks import Chunk
+from mlflow_spark_groups.columns.group_batches import Chunk
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.engines.engine import NO_ROWS
 from mlflow_spark_groups.engines.spark import dataframes

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mlflow_spark_groups.columns.chunks import Chunk, Slicer
+from mlflow_spark_groups.columns.group_batches import Chunk, Slicer
 from mlflow_spark_groups.pack import cache, groups_table
 from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.pack.shards import Put

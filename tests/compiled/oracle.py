@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mlflow_spark_groups.compiled.bank import Bank
-from mlflow_spark_groups.compiled.inputs import REFUSED, read_columns
+from mlflow_spark_groups.compiled.input_matrix import REFUSED, read_columns
 from mlflow_spark_groups.compiled.layout import flatten, unflatten
 from mlflow_spark_groups.compiled.program import NotCompilable, Trees
+from mlflow_spark_groups.compiled.program_bank import Bank
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks.verification import disagreement
 

@@ -11,8 +11,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from mlflow_spark_groups.compiled.bank import Bank
-from mlflow_spark_groups.compiled.inputs import REFUSED
+from mlflow_spark_groups.compiled.input_matrix import REFUSED
+from mlflow_spark_groups.compiled.program_bank import Bank
 from mlflow_spark_groups.errors import DamagedPackError
 from mlflow_spark_groups.frameworks import entries
 from tests.compiled import oracle

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from torch import nn
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.frameworks.torch import backends, network
+from mlflow_spark_groups.frameworks.torch import fast_layers, scoring_module
 from tests.support.data import assert_close, sales, saved, to_spark, trained
 from tests.support.servers import model_server
 from tests.torch.networks import Recommender, dense
@@ -160,7 +160,7 @@ sg.save_model(Tied(6), "pack", features=["features"])
     assert "torch==" in (tmp_path / "pack" / "requirements.txt").read_text()
 
 
-@given(st.sampled_from([backends._transposed, backends._onednn]), *[st.integers(1, 300)] * 3)
+@given(st.sampled_from([fast_layers._transposed, fast_layers._onednn]), *[st.integers(1, 300)] * 3)
 def test_each_back_end_is_a_linear_layer(backend, rows, inputs, outputs):
     x = torch.randn(rows, inputs).relu()
     weight = torch.randn(outputs, inputs)
@@ -175,7 +175,7 @@ def test_a_wide_network_scores_the_same_on_the_back_end_that_it_chose(tmp_path):
         one(module, tmp_path / "pack").predict(pd.DataFrame({"features": list(values)})),
         local(module, values),
     )
-    assert (512, 512) in backends._winners
+    assert (512, 512) in fast_layers._winners
 
 
 class Viewer(nn.Module):
@@ -190,14 +190,14 @@ class Viewer(nn.Module):
         return self.head(self.steps(images).view(len(images), -1))
 
 
-@pytest.mark.parametrize("winner", [None, backends._in_order, backends._channels_last])
+@pytest.mark.parametrize("winner", [None, fast_layers._in_order, fast_layers._channels_last])
 def test_convolutions_score_the_same_in_either_layout(tmp_path, monkeypatch, winner):
     module, images = Viewer(), torch.randn(40, 3, 8, 8).numpy()
     case = (repr(module.steps), images.shape[1:])
-    monkeypatch.setattr(backends, "_winners", {case: winner} if winner else {})
+    monkeypatch.setattr(fast_layers, "_winners", {case: winner} if winner else {})
     model = one(module, tmp_path / "pack", input_shapes={"features": (3, 8, 8)})
     close(model.predict(pd.DataFrame({"features": list(images)})), local(module, images.copy()))
-    assert list(backends._winners) == [case]
+    assert list(fast_layers._winners) == [case]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_auto_takes_the_gpu_that_spark_assigned(monkeypatch, addresses, visible,
     TaskContext._getOrCreate()._resources = {"gpu": ResourceInformation("gpu", addresses)}
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert network.choose_device("auto") == torch.device(device)
+    assert scoring_module.choose_device("auto") == torch.device(device)
 
 
 @pytest.mark.parametrize(

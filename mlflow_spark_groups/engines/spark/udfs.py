@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_spark_groups.columns.chunks import joined
+from mlflow_spark_groups.columns.group_batches import joined
 from mlflow_spark_groups.engines.spark import dataframes, shipping
 
 if TYPE_CHECKING:

@@ -11,9 +11,15 @@ from sklearn.pipeline import Pipeline
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.layout import Flat, trees_of
 from mlflow_spark_groups.compiled.program import Builder, Head
-from mlflow_spark_groups.frameworks.attribute_names import require_known
 from mlflow_spark_groups.frameworks.base import Framework, Table
-from mlflow_spark_groups.frameworks.sklearn import gradient_boosting, linear, nulls, serialization, trees
+from mlflow_spark_groups.frameworks.known_attributes import require_known
+from mlflow_spark_groups.frameworks.sklearn import (
+    gradient_boosting,
+    linear,
+    null_spellings,
+    serialization,
+    trees,
+)
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformers
 from mlflow_spark_groups.frameworks.wrappers import first_reader
@@ -54,7 +60,7 @@ class ScikitLearn(Framework):
         return model if (inner := _inner(model)) is None else self.last_step(inner)
 
     def null_spellings(self, model: Any) -> dict[str, str]:
-        return nulls.null_spellings(model, self.features(model) or [])
+        return null_spellings.null_spellings(model, self.features(model) or [])
 
     def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:
         last = self.last_step(model)

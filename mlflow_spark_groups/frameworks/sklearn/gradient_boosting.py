@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Trees
-from mlflow_spark_groups.frameworks.attribute_names import require_names
 from mlflow_spark_groups.frameworks.base import Table
+from mlflow_spark_groups.frameworks.known_attributes import require_names
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformer
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32, join_trees

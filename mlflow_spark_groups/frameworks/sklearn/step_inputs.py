@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from mlflow_spark_groups.compiled.program import Builder, Columns, NotCompilable, Require
-from mlflow_spark_groups.frameworks.attribute_names import require_known
 from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.known_attributes import require_known
 
 
 class FilledText(int):

@@ -9,8 +9,8 @@ from sklearn.compose import ColumnTransformer
 from sklearn.preprocessing import FunctionTransformer
 
 from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Op, Rounding
-from mlflow_spark_groups.frameworks.attribute_names import require_known
 from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.known_attributes import require_known
 from mlflow_spark_groups.frameworks.sklearn import encoders, imputer, scalers
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit, operands
 

@@ -19,8 +19,8 @@ from mlflow_spark_groups.compiled.program import (
     Require,
     Trees,
 )
-from mlflow_spark_groups.frameworks.attribute_names import require_known, require_names
 from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.known_attributes import require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.serialization import NODE_FIELDS
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import numbers
 

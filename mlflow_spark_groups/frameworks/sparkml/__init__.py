@@ -11,7 +11,7 @@ from mlflow_spark_groups.compiled.program import NotCompilable
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.mleap import MLeap
 from mlflow_spark_groups.frameworks.sparkml.pipelines import Schema, stages_of
-from mlflow_spark_groups.mleap import stages
+from mlflow_spark_groups.mleap import stage_compiler
 from mlflow_spark_groups.mleap.bundle import Bundle
 
 _Result = TypeVar("_Result")
@@ -22,18 +22,18 @@ class SparkML(MLeap):
     package = "pyspark"
 
     def bundle(self, model: Any) -> Bundle:
-        return model if isinstance(model, Bundle) else _convert(model, stages.link)
+        return model if isinstance(model, Bundle) else _convert(model, stage_compiler.link)
 
     def columns(self, model: Any) -> dict[str, int]:
-        return model.columns if isinstance(model, Bundle) else _convert(model, stages.plan)[1]
+        return model.columns if isinstance(model, Bundle) else _convert(model, stage_compiler.plan)[1]
 
     def for_example(self, model: Any, example: pd.DataFrame | None) -> Bundle:
         """The model to pack. Fitted stages do not record their columns' types, so the example gives them."""
-        return _convert(model, stages.link, Schema.of_example(model, example))
+        return _convert(model, stage_compiler.link, Schema.of_example(model, example))
 
 
 def _convert(
-    model: Any, use: Callable[[list[stages.Stage]], _Result], schema: Schema | None = None
+    model: Any, use: Callable[[list[stage_compiler.Stage]], _Result], schema: Schema | None = None
 ) -> _Result:
     try:
         return use(stages_of(model, schema))

@@ -28,7 +28,7 @@ from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.mleap import comparison
 from mlflow_spark_groups.mleap.comparison import Answers, Checked
 from mlflow_spark_groups.mleap.reader import read_zip
-from mlflow_spark_groups.mleap.stages import link
+from mlflow_spark_groups.mleap.stage_compiler import link
 from mlflow_spark_groups.mleap.writer import write
 
 

@@ -16,7 +16,7 @@ from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.sparkml import pipelines
-from mlflow_spark_groups.mleap import stages
+from mlflow_spark_groups.mleap import stage_compiler
 from mlflow_spark_groups.mleap.bundle import Bundle
 
 # The columns of the frames that a recipe takes, beside `feature(i)`.
@@ -129,11 +129,11 @@ class Recipe:
             types, {name: column.width for name, column in features.items() if column.width}
         )
         whole = PipelineModel([self._assembler, model]) if self._assembler else model
-        linked = stages.link(pipelines.stages_of(whole, schema))
+        linked = stage_compiler.link(pipelines.stages_of(whole, schema))
         linked = linked.reading_numbers(
             [name for name, column in features.items() if column.type != "string"]
         )
-        head = stages.relabel(linked.program.head, classes) if classes else linked.program.head
+        head = stage_compiler.relabel(linked.program.head, classes) if classes else linked.program.head
         columns = {features[name].name: width for name, width in linked.columns.items()}
         return Bundle(replace(linked.program, head=head), columns)
 

@@ -15,8 +15,8 @@ from mlflow_spark_groups.columns.names import quoted
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, Link, NotCompilable, Op, Require
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals import jvm
-from mlflow_spark_groups.mleap import forests, stages
-from mlflow_spark_groups.mleap.stages import Stage
+from mlflow_spark_groups.mleap import forests, stage_compiler
+from mlflow_spark_groups.mleap.stage_compiler import Stage
 
 if TYPE_CHECKING:  # a pack of Spark ML models loads without pyspark
     from pyspark.ml import feature as ml
@@ -164,19 +164,21 @@ def _assembler(assembler: ml.VectorAssembler, schema: Schema) -> Iterator[Stage]
 def _standard_scaler(scaler: ml.StandardScalerModel, schema: Schema) -> Iterator[Stage]:
     mean = scaler.mean.toArray() if scaler.getWithMean() else None
     std = scaler.std.toArray() if scaler.getWithStd() else None
-    yield _step(scaler, len(scaler.std), partial(stages.standardize, mean=mean, std=std))
+    yield _step(scaler, len(scaler.std), partial(stage_compiler.standardize, mean=mean, std=std))
 
 
 def _robust_scaler(scaler: ml.RobustScalerModel, schema: Schema) -> Iterator[Stage]:
     median = scaler.median.toArray() if scaler.getWithCentering() else None
     spread = scaler.range.toArray() if scaler.getWithScaling() else None
-    yield _step(scaler, len(scaler.range), partial(stages.standardize, mean=median, std=spread))
+    yield _step(scaler, len(scaler.range), partial(stage_compiler.standardize, mean=median, std=spread))
 
 
 def _max_abs_scaler(scaler: ml.MaxAbsScalerModel, schema: Schema) -> Iterator[Stage]:
     largest = scaler.maxAbs.toArray()
     yield _step(
-        scaler, len(largest), partial(stages.standardize, mean=None, std=np.where(largest, largest, 1))
+        scaler,
+        len(largest),
+        partial(stage_compiler.standardize, mean=None, std=np.where(largest, largest, 1)),
     )
 
 
@@ -202,7 +204,7 @@ def _imputer(imputer: ml.ImputerModel, schema: Schema) -> Iterator[Stage]:
         if not np.isnan(marker) and output in schema.takes_nan and kind in ("float", "double", UNKNOWN):
             # Spark would fill a null and hand a NaN on to the model, and here the two are one value.
             builder.require(source, Require.NOT_NAN)
-        return stages.impute(builder, source, marker, _cast(surrogates()[name], kind, name))
+        return stage_compiler.impute(builder, source, marker, _cast(surrogates()[name], kind, name))
 
     for place, (name, output) in enumerate(column_pairs(imputer)):
         schema.types[output] = schema.types.get(name, "double")
@@ -226,18 +228,22 @@ def _cast(surrogate: float, kind: str, name: str) -> float:
 
 def _string_indexer(indexer: ml.StringIndexerModel, schema: Schema) -> Iterator[Stage]:
     for place, labels in enumerate(indexer.labelsArray):
-        apply = partial(stages.index, keys=list(labels), codes=range(len(labels)), keep=_keeps(indexer))
+        apply = partial(
+            stage_compiler.index, keys=list(labels), codes=range(len(labels)), keep=_keeps(indexer)
+        )
         yield _step(indexer, 0, apply, place)
 
 
 def _vector_indexer(indexer: ml.VectorIndexerModel, schema: Schema) -> Iterator[Stage]:
-    apply = partial(stages.index_vector, maps=jvm.category_maps(indexer), keep=_keeps(indexer))
+    apply = partial(stage_compiler.index_vector, maps=jvm.category_maps(indexer), keep=_keeps(indexer))
     yield _step(indexer, indexer.numFeatures, apply)
 
 
 def _one_hot(encoder: ml.OneHotEncoderModel, schema: Schema) -> Iterator[Stage]:
     for place, size in enumerate(encoder.categorySizes):
-        apply = partial(stages.one_hot, size=size, keep=_keeps(encoder), drop_last=encoder.getDropLast())
+        apply = partial(
+            stage_compiler.one_hot, size=size, keep=_keeps(encoder), drop_last=encoder.getDropLast()
+        )
         yield _step(encoder, 0, apply, place)
 
 
@@ -245,7 +251,10 @@ def _index_to_string(converter: ml.IndexToString, schema: Schema) -> Iterator[St
     if not converter.isSet("labels"):
         raise NotCompilable("IndexToString has no labels of its own")
     yield _step(
-        converter, 0, lambda _, head: stages.relabel(head, converter.getLabels()), reads_predictions=True
+        converter,
+        0,
+        lambda _, head: stage_compiler.relabel(head, converter.getLabels()),
+        reads_predictions=True,
     )
 
 
@@ -265,15 +274,20 @@ def _logistic(model: Any, schema: Schema) -> Iterator[Stage]:
     def apply(builder: Builder, columns: Columns) -> Head:
         weights = model.coefficientMatrix.toArray()
         base = model.interceptVector.toArray()
-        classes = stages.indexes(model.numClasses)
+        classes = stage_compiler.indexes(model.numClasses)
         if len(classes) < 2:
             raise NotCompilable("the training rows had only the class 0")
         if len(base) == 1:
             return Head(
-                columns, base, weights, Link.LOGISTIC, classes, cutoff=stages.logit(model.getThreshold())
+                columns,
+                base,
+                weights,
+                Link.LOGISTIC,
+                classes,
+                cutoff=stage_compiler.logit(model.getThreshold()),
             )
         thresholds = model.getThresholds() if model.isSet("threshold") else _thresholds(model)
-        return stages.with_thresholds(Head(columns, base, weights, Link.SOFTMAX, classes), thresholds)
+        return stage_compiler.with_thresholds(Head(columns, base, weights, Link.SOFTMAX, classes), thresholds)
 
     yield _model(model, apply)
 
@@ -303,7 +317,7 @@ def _trees(model: Any, schema: Schema) -> Iterator[Stage]:
             head = forests.boosted(columns, trees, model.treeWeights, classify)
         else:
             head = forests.forest(columns, trees, model.numClasses if classify else 0)
-        return stages.with_thresholds(head, _thresholds(model))
+        return stage_compiler.with_thresholds(head, _thresholds(model))
 
     yield _model(model, apply)
 

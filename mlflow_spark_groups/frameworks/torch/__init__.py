@@ -16,7 +16,7 @@ from mlflow_spark_groups.pack.code.pickling import Needs
 import_extra("torch", "torch")
 
 from mlflow_spark_groups.frameworks.torch import serialization, tensors  # noqa: E402
-from mlflow_spark_groups.frameworks.torch.network import Network  # noqa: E402
+from mlflow_spark_groups.frameworks.torch.scoring_module import Network  # noqa: E402
 
 
 class Torch(Framework):

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import clone
 
 from mlflow_spark_groups.columns.column import names, parts_of
-from mlflow_spark_groups.compiled.bank import Bank
+from mlflow_spark_groups.compiled.program_bank import Bank
 from mlflow_spark_groups.errors import UnusableModelError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.pack.code import pickling

@@ -51,7 +51,9 @@ def shop_model(write_module, rate, way="import when called"):
 
 
 def everything_in(folder):
-    shards = [data for file in folder.glob("shards/*.parquet") for data in pq.read_table(file)["model"].to_pylist()]
+    shards = [
+        data for file in folder.glob("shards/*.parquet") for data in pq.read_table(file)["model"].to_pylist()
+    ]
     return b"".join([*shards, *(file.read_bytes() for file in folder.glob("*.pkl"))])
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from sklearn import config_context
 
-from mlflow_spark_groups.frameworks.arrays import ignores_names, reader_of_names
-from mlflow_spark_groups.frameworks.attribute_names import has_known_parameters
+from mlflow_spark_groups.frameworks.bare_arrays import ignores_names, reader_of_names
+from mlflow_spark_groups.frameworks.known_attributes import has_known_parameters
 from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
 
 

@@ -21,7 +21,7 @@ from sklearn.ensemble import (
 from sklearn.utils import get_tags
 
 from mlflow_spark_groups.evaluation.metrics import measure
-from mlflow_spark_groups.frameworks.attribute_names import known_names, require_known
+from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known
 from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
 
 _FORESTS = (RandomForestRegressor, RandomForestClassifier, ExtraTreesRegressor, ExtraTreesClassifier)

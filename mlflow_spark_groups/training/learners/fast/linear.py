@@ -19,7 +19,7 @@ from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import Pipeline
 
-from mlflow_spark_groups.frameworks.attribute_names import known_names
+from mlflow_spark_groups.frameworks.known_attributes import known_names
 from mlflow_spark_groups.training.encoder import Encoder, FailedCheck, is_sampled
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner

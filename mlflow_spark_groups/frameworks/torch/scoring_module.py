@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.frameworks.torch import backends, tensors
+from mlflow_spark_groups.frameworks.torch import fast_layers, tensors
 from mlflow_spark_groups.internals.pandas import columns_of
 from mlflow_spark_groups.internals.workers import task_context
 
@@ -113,7 +113,7 @@ class Network:
         if device != self._device:
             self._module.to(device)
             if device.type == "cpu" and self._precision == torch.float32:
-                backends.speed_up(self._module)
+                fast_layers.speed_up(self._module)
             self._device = device
         return device
 

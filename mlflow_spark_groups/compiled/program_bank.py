@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from mlflow_spark_groups.columns.arrays import one_chunk
 from mlflow_spark_groups.compiled import layout
-from mlflow_spark_groups.compiled.inputs import Inputs, text_buffers
+from mlflow_spark_groups.compiled.input_matrix import Inputs, text_buffers
 from mlflow_spark_groups.compiled.program import Link, Program
 from mlflow_spark_groups.errors import DamagedPackError
 

@@ -21,8 +21,8 @@ from mlflow_spark_groups.api.argument_types import (
     Requirements,
     Shapes,
 )
-from mlflow_spark_groups.api.fitted_models import pack_models
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
+from mlflow_spark_groups.api.model_stream import pack_models
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.names import Names, as_names
 from mlflow_spark_groups.errors import InputError

@@ -8,7 +8,7 @@ import re
 from datetime import date, datetime
 from string import Formatter
 
-from mlflow_spark_groups.api.key_files import Key
+from mlflow_spark_groups.api.export_folder import Key
 from mlflow_spark_groups.errors import InputError
 
 EXAMPLE = "such as '{store:d}_rf.joblib'"

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.api import model_inputs, provenance
+from mlflow_spark_groups.api import model_inputs, source_pack
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import as_names
@@ -50,7 +50,7 @@ def pack_models(store: Store, calling: Calling, arguments: Mapping[str, Any]) ->
         raise InputError("There are no models to pack. Check what made the mapping or the stream.")
     order_by = list(map(Column, as_names("order_by", arguments["order_by"])))
     spec = Spec(keys=list(map(Column, group_by)), features=[], order_by=order_by, **calling.spec_fields)
-    source = provenance.source_of(first[1])
+    source = source_pack.source_of(first[1])
     spec = model_inputs.first_spec(first[1], spec, arguments["features"], example, source and source[0])
     builder, spec, keys, reasons = _add_all(chain([first], items), store, spec, calling, example)
 
@@ -84,7 +84,7 @@ def _items(models: Any, group_by: list[str]) -> Iterator[Item]:
     for pair in models.items() if isinstance(models, Mapping) else models:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"models holds a {type(pair).__name__}. Give (key, model) pairs, or a dict.")
-        key, source = pair[0] if isinstance(pair[0], tuple) else (pair[0],), provenance.source_of(pair[1])
+        key, source = pair[0] if isinstance(pair[0], tuple) else (pair[0],), source_pack.source_of(pair[1])
         if len(key) != len(group_by):
             raise InputError(
                 f"The key {pair[0]!r} does not fit group_by={group_by}. Give one value per column."
@@ -110,7 +110,7 @@ def _add_all(
 
     for key, model, widened in items:
         try:
-            if (source := provenance.source_of(model)) and source[0] is not followed:
+            if (source := source_pack.source_of(model)) and source[0] is not followed:
                 spec = encoder.spec = model_inputs.following(followed := source[0], spec, calling)
             if not spec.has_predict:
                 model = frameworks.of(model).for_example(model, example)
