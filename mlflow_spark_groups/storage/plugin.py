@@ -5,10 +5,8 @@ whenever this package is imported first, and anything else would slow every ``im
 """
 
 
-def create_repository(
-    artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None
-) -> object:
-    """Make the artifact repository for a ``spark-*`` URI. MLflow calls this."""
+def create_repository(artifact_uri: str, **options: str | None) -> object:
+    """Make the repository for a ``spark-*`` URI. MLflow calls this, with options that vary by its version."""
     from mlflow_spark_groups.storage.repository import SparkArtifactRepository
 
-    return SparkArtifactRepository(artifact_uri, tracking_uri, registry_uri)
+    return SparkArtifactRepository(artifact_uri, **options)

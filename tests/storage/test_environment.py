@@ -13,6 +13,8 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.storage import environment
 from mlflow_spark_groups.storage.environment import HOME_SETTING, applied, forwarded_settings, prepare_home
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture(autouse=True)
 def isolated_environment(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from sklearn.dummy import DummyRegressor
 from mlflow_spark_groups.errors import AccessError, StorageError
 from mlflow_spark_groups.storage.store import Store
 
+pytestmark = pytest.mark.core
+
 FILES = {"top.txt": b"top", "empty": b"", "a/b.html": b"<p>", "a/b/c d.bin": b"\0\1", "ab/e.gz": b"not gzip"}
 direct = pytest.mark.parametrize("place", ["file", "s3", "gs"], indirect=True)
 
