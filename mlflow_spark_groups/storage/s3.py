@@ -16,6 +16,7 @@ from mlflow_spark_groups.storage.backend import TRANSFERS, Fault, content_type, 
 _MULTIPART_FROM = 64 * 2**20
 _BUCKET_ARGUMENTS = ("ExpectedBucketOwner", "RequestPayer")
 _READ_ARGUMENTS = (*_BUCKET_ARGUMENTS, "SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
+_DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")  # S3 Express One Zone: a bucket, and an access point
 
 _lock = threading.Lock()  # boto3's clients are thread-safe, but making one is not
 
@@ -26,6 +27,7 @@ class _Connection(NamedTuple):
     addressing_style: str | None
     signature_version: str
     ignore_tls: bool
+    is_directory_bucket: bool
 
 
 class S3Folder:
@@ -37,6 +39,7 @@ class S3Folder:
             os.environ.get("MLFLOW_BOTO_CLIENT_ADDRESSING_STYLE", "auto"),
             os.environ.get("MLFLOW_EXPERIMENTAL_S3_SIGNATURE_VERSION", "s3v4"),
             os.environ.get("MLFLOW_S3_IGNORE_TLS", "").lower() in ("true", "1"),
+            self._bucket.endswith(_DIRECTORY_BUCKET_SUFFIXES),
         )
         self._owner = os.environ.get("MLFLOW_S3_EXPECTED_BUCKET_OWNER")
         self._extra = os.environ.get("MLFLOW_S3_UPLOAD_EXTRA_ARGS") or "{}"
@@ -162,6 +165,10 @@ def _connect(connection: _Connection, session: Any, variables: frozenset[tuple[s
         connect_timeout=10,
         max_pool_connections=4 * TRANSFERS,
     )
+    if connection.is_directory_bucket:
+        # These refuse Content-MD5 and check boto3's CRC instead. They also sign with a session's keys,
+        # which boto3 asks for only when no signature version is chosen.
+        config = config.merge(Config(signature_version=None, request_checksum_calculation="when_supported"))
     client = (session or boto3.Session()).client(
         "s3",
         endpoint_url=connection.endpoint,
@@ -169,8 +176,9 @@ def _connect(connection: _Connection, session: Any, variables: frozenset[tuple[s
         verify=False if connection.ignore_tls else None,
         config=config,
     )
-    for operation in ("PutObject", "UploadPart"):
-        client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
+    if not connection.is_directory_bucket:
+        for operation in ("PutObject", "UploadPart"):
+            client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
     return client
 
 

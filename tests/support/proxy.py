@@ -23,7 +23,8 @@ class Proxy(ThreadingHTTPServer):
     """Records ``requests``, and asks ``rule(request)`` what to do with each.
 
     The rule may block, or change the request. It returns None to pass it on, a status to answer with,
-    "drop" to hang up before the server sees it, or "cut" to hang up halfway through the server's answer.
+    a whole answer as (status, headers, body), "drop" to hang up before the server sees it, or "cut" to hang
+    up halfway through the server's answer.
     """
 
     request_queue_size = 128
@@ -58,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         if verdict == "drop":
             self.close_connection = True
             return
-        status, headers, body = (verdict, [], b"") if isinstance(verdict, int) else self.forward(request)
+        answer = (verdict, [], b"") if isinstance(verdict, int) else verdict
+        status, headers, body = answer if isinstance(answer, tuple) else self.forward(request)
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() not in ("connection", "transfer-encoding"):
