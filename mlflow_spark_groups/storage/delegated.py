@@ -126,8 +126,14 @@ class DelegatedFolder:
         return {other: size for other, size in listed if size is not None}
 
     def entries(self, prefix: str, recursive: bool) -> Iterator[tuple[str, int | None]]:
-        with self._repository() as repository:
-            found = repository.list_artifacts(prefix.rstrip("/") or None)
+        try:
+            with self._repository() as repository:
+                found = repository.list_artifacts(prefix.rstrip("/") or None)
+        except Exception as error:
+            # Azure Data Lake has real folders, and answers 404 for one that nothing was written to yet.
+            if getattr(error, "error_code", None) == "PathNotFound":
+                return
+            raise
         for entry in found:
             name = entry.path.rstrip("/")
             if not name.startswith(prefix) or name == ".":  # some repositories list the folder itself

@@ -1,7 +1,9 @@
 """One folder at an artifact URI, usable from the driver and from executors."""
 
 import errno
+import logging
 import os
+import posixpath
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -19,6 +21,7 @@ from mlflow_spark_groups.storage.redaction import describe, redact
 from mlflow_spark_groups.storage.s3 import S3Folder
 
 _Result = TypeVar("_Result")
+_logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 5  # for a transfer that broke off; the storage libraries retry other failures themselves
 _SCHEME = re.compile(r"file(?=:)|[a-z][a-z0-9+.-]+(?=:/)", re.IGNORECASE)
@@ -112,6 +115,30 @@ class Store:
             self.delete(self.list(prefix))
         elif (folder := self.local_path / self._as_prefix(prefix)).is_dir():
             self._run("delete", prefix, lambda: shutil.rmtree(folder))
+
+    def discard(self, names: Iterable[str] | None = None) -> set[str]:
+        """Try to remove these files, or with None the whole folder. Never raises; gives the files that remain.
+
+        Many stores refuse to delete, and Databricks says nothing and keeps the file, so the answer comes from
+        a new listing. If that fails too, it is every name that was given, or ``{"."}`` for the whole folder.
+        """
+        files = None if names is None else set(names)
+        if files == set():
+            return set()
+        try:
+            # The first failure ends the attempt: a store that is down would hold up every further file.
+            if files is None:
+                self.delete_folder()
+            else:
+                self.delete(files)
+        except Exception as error:
+            _logger.info("Leaving files behind. %s", error)
+        try:
+            if files is None:
+                return set(self.list())
+            return files & self.list(posixpath.commonpath([posixpath.dirname(name) for name in files])).keys()
+        except Exception:
+            return files or {"."}
 
     def _entries(self, prefix: str, recursive: bool) -> dict[str, int | None]:
         base = self._as_prefix(prefix)

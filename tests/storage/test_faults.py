@@ -14,6 +14,8 @@ from mlflow_spark_groups.storage.store import Store
 from tests.support.processes import free_ports
 from tests.support.proxy import first
 
+pytestmark = pytest.mark.core
+
 DATA = bytes(range(256)) * 400
 remote = pytest.mark.parametrize("place", ["s3", "gs", "proxy"], indirect=True)
 
@@ -57,6 +59,19 @@ def test_lasting_faults_leave_the_old_file(place, verdict, kind, monkeypatch):
         assert sum(map(uploading, place.proxy.requests)) == 1
     monkeypatch.delenv("MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT")
     assert Store(place.uri).get("file") == b"old"
+
+
+@remote
+def test_discarding_tells_what_remains_and_never_raises(place):
+    store = Store(place.uri)
+    for name in ("a/file", "b/file", "other"):
+        store.put(name, b"1")
+    place.proxy.rule = lambda request: 403 if request.method == "DELETE" else None
+    assert store.discard(["a/file", "b/file", "absent"]) == {"a/file", "b/file"}
+    assert store.discard() == {"a/file", "b/file", "other"}
+    place.proxy.rule = lambda request: 403  # not even a listing
+    assert store.discard(["a/file", "absent"]) == {"a/file", "absent"}
+    assert store.discard() == {"."}
 
 
 @pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)

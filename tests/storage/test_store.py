@@ -14,6 +14,8 @@ import pytest
 from mlflow_spark_groups.errors import MissingFileError, StorageError
 from mlflow_spark_groups.storage.store import Store
 
+pytestmark = pytest.mark.core
+
 DATA = random.Random(0).randbytes(100_000)
 
 
@@ -63,6 +65,16 @@ def test_listing_and_deleting_keep_to_folders(place):
     store.delete(iter(["a", "b/b", "never-there", "bc"]))
     assert list(store.list()) == ["ab", "b/c/d", "bc/d"]
     assert sibling.list() == {"a": 1}
+
+
+def test_discarding_removes_only_what_is_named(place):
+    store = Store(place.uri)
+    for name in ("a", "b/b", "b/c/d"):
+        store.put(name, b"1")
+    assert store.discard([]) == store.discard(iter(["b/b", "b/never-there"])) == set()
+    assert list(store.list()) == ["a", "b/c/d"]
+    assert store.discard() == set()
+    assert store.list() == {}
 
 
 def test_a_folder_arrives_whole(place, tmp_path):

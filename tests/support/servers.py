@@ -70,17 +70,47 @@ def make_gcs_bucket(endpoint):
 
 
 @contextmanager
-def tracking_server(folder, destination=None, env=None):
+def tracking_server(folder, destination=None, env=None, arguments=()):
     """The URL of an ``mlflow server`` that proxies artifacts to ``destination``, or else to a folder."""
     (port,) = free_ports(1)
     command = [
         *(sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1),
         *("--backend-store-uri", f"sqlite:///{folder}/mlflow.db"),
         *("--artifacts-destination", destination or Path(folder, "artifacts")),
+        *arguments,
     ]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | (env or {})
     with running(command, Path(folder, "mlflow.log"), lambda: listening(port), cwd=folder, env=env):
         yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def auth_server(folder, password):
+    """The URL of a tracking server with logins. ``admin`` has this password, and other users may EDIT."""
+    settings = f"""[mlflow]
+default_permission = EDIT
+database_uri = sqlite:///{folder}/auth.db
+auth_cache_ttl_seconds = 600
+admin_username = admin
+admin_password = {password}
+"""
+    Path(folder, "auth.ini").write_text(settings)
+    env = {
+        "MLFLOW_AUTH_CONFIG_PATH": f"{folder}/auth.ini",
+        "MLFLOW_FLASK_SERVER_SECRET_KEY": uuid.uuid4().hex,
+    }
+    with tracking_server(folder, env=env, arguments=("--app-name", "basic-auth")) as url:
+        yield url
+
+
+@contextmanager
+def ftp_server(folder):
+    """The URL of an FTP server that lets anyone write."""
+    (port,) = free_ports(1)
+    Path(folder, "root").mkdir()
+    command = [sys.executable, "-m", "pyftpdlib", "-i", "127.0.0.1", "-p", port, "-w", "-d", "root"]
+    with running(command, Path(folder, "ftp.log"), lambda: listening(port), cwd=folder):
+        yield f"ftp://127.0.0.1:{port}"
 
 
 @contextmanager
