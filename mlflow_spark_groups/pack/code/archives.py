@@ -53,7 +53,7 @@ def archive(paths: Iterable[str | os.PathLike[str]]) -> bytes:
 
 @cache
 def package_archive() -> bytes:
-    return archive([Path(bootstrap.__file__).parent])
+    return archive([bootstrap.package_folder()])
 
 
 def packages_folder() -> Path:
