@@ -18,6 +18,8 @@ from mlflow_spark_groups.storage.store import Store
 pytestmark = pytest.mark.core
 
 FILES = {"top.txt": b"top", "empty": b"", "a/b.html": b"<p>", "a/b/c d.bin": b"\0\1", "ab/e.gz": b"not gzip"}
+# MLflow 3.4 wraps every error of a download in one without a code, whatever the repository.
+KEEPS_ERROR_CODES = not mlflow.__version__.startswith("3.4.")
 direct = pytest.mark.parametrize("place", ["file", "s3", "gs"], indirect=True)
 
 
@@ -47,7 +49,7 @@ def test_the_contract_matches_the_stock_repository(place, source):
     assert Path(plugin.download_artifacts("logged/a/b.html")).read_bytes() == b"<p>"
     with pytest.raises(MlflowException, match="absent") as caught:
         plugin.download_artifacts("absent")
-    assert caught.value.error_code == "RESOURCE_DOES_NOT_EXIST"
+    assert caught.value.error_code == ("RESOURCE_DOES_NOT_EXIST" if KEEPS_ERROR_CODES else "INTERNAL_ERROR")
 
     plugin.delete_artifacts("logged/a")
     plugin.delete_artifacts("logged/top.txt")
@@ -85,7 +87,7 @@ def test_the_server_shows_artifacts(mlflow_server, tmp_path):
     client.log_text(run, "hello", "notes/a.txt")
     url = f"{mlflow_server}/get-artifact?run_id={run}&path=notes/"
     assert urllib.request.urlopen(url + "a.txt").read() == b"hello"
-    with pytest.raises(urllib.error.HTTPError, match="404"):
+    with pytest.raises(urllib.error.HTTPError, match="404" if KEEPS_ERROR_CODES else "500"):
         urllib.request.urlopen(url + "absent.txt")
 
 
