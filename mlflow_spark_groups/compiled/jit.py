@@ -1,4 +1,4 @@
-"""Numba's decorator, with a cache that works where the package's folder is read-only."""
+"""Numba's decorator, with a cache that works where the package's folder is read-only or in a zip."""
 
 import hashlib
 import os
@@ -11,9 +11,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mlflow_spark_groups.bootstrap import private_folder
+from mlflow_spark_groups.bootstrap import package_folder, private_folder
 
-_FOLDER = Path(__file__).parent
+_FOLDER = package_folder() / "compiled"
 # Numba watches only the file that defines a kernel, though constants of its neighbours are compiled in.
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()[:12]
 
@@ -21,6 +21,9 @@ _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.p
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ += f"_{_SOURCES}"
+        if not os.path.exists(source := function.__code__.co_filename):
+            # It is in a zip, and Numba caches only what has a source file, so name the extracted one.
+            function.__code__ = function.__code__.replace(co_filename=str(_FOLDER / Path(source).name))
         chosen = numba.config.CACHE_DIR
         if not chosen and not os.access(_FOLDER, os.W_OK):
             numba.config.CACHE_DIR = str(private_folder() / "kernels")

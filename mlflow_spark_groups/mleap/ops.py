@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,8 @@ OPERATIONS = {
     "max": Op.AT_LEAST,
     "min": Op.AT_MOST,
 }
+# The scikit-learn exporter in the `mleap` package names each step after its op and a UUID. Spark's names differ.
+_PYTHON_EXPORTER_NAME = re.compile(r"'logistic_regression_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}'")
 
 
 class Source(NamedTuple):
@@ -225,7 +228,9 @@ def _logistic(node: Source) -> Iterator[Stage]:
     attributes, cutoff = node.attributes, 0.0
     if (count := attributes.count("num_classes")) > 2:
         link, base = Link.SOFTMAX, attributes.array("intercept_vector").reshape(count)
-        weights = attributes.array("coefficient_matrix").reshape(count, -1, order="F")
+        # The JVM writes the matrix column by column, and the `mleap` package's exporter row by row.
+        order: Literal["C", "F"] = "C" if _PYTHON_EXPORTER_NAME.search(node.name) else "F"
+        weights = attributes.array("coefficient_matrix").reshape(count, -1, order=order)
     else:
         link, base = Link.LOGISTIC, np.array([attributes.number("intercept")])
         weights = attributes.array("coefficients")[None]
