@@ -14,14 +14,20 @@ from cachetools import LRUCache
 
 from mlflow_spark_groups.bootstrap import private_folder
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.pack import process_memory
 from mlflow_spark_groups.pack.manifest import digest
 
 T = TypeVar("T")
+# By default each of these takes at most a quarter of what the process may use. The rest is for the libraries, and
+# for the copies that fitting and scoring make.
+_HELD_IN_MEMORY = ("MEMORY", "GROUP")
 
 
 def megabytes(setting: str, default: int) -> int:
     """The bytes that the variable ``MLFLOW_SPARK_GROUPS_<setting>_MB`` allows."""
     name = f"MLFLOW_SPARK_GROUPS_{setting}_MB"
+    if setting in _HELD_IN_MEMORY and (allowed := process_memory.limit()):
+        default = max(1, min(default, allowed // 4 >> 20))
     text = os.environ.get(name, str(default))
     if not text.isdecimal() or not int(text):
         raise InputError(f"{name} is {text!r}. Set it to a whole number of megabytes, such as {default}.")
