@@ -6,10 +6,12 @@ import atexit
 import os
 import shutil
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import yaml
 
-from mlflow_spark_groups.errors import DamagedPackError, InputError, MissingFileError
+from mlflow_spark_groups.errors import DamagedPackError, GroupsError, InputError, MissingFileError
 from mlflow_spark_groups.pack.manifest import require_known_format
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.storage.store import Store
@@ -51,20 +53,31 @@ def _resolve(uri: str) -> str:
         return uri
     import mlflow
 
-    from mlflow_spark_groups.internals.mlflow import literal, model_location, run_location
+    from mlflow_spark_groups.internals.mlflow import literal, model_location, registry_download, run_location
 
     try:
         if uri.startswith("runs:/"):
             return _resolve(literal(_logged_in_run(uri) or run_location(uri)))
-        if not mlflow.get_registry_uri().startswith(("databricks", "uc:")):
+        if not (download := registry_download(uri)):
             return _resolve(literal(model_location(uri)))
-        copy = tempfile.mkdtemp(prefix="pack-")  # these registries hand out files, not a location
+        copy = tempfile.mkdtemp(prefix="pack-")
         atexit.register(shutil.rmtree, copy, ignore_errors=True)
-        return mlflow.artifacts.download_artifacts(uri, dst_path=copy)
+        return _logged_original(Path(download(MLMODEL, copy))) or download("", copy)
     except mlflow.MlflowException as error:
         raise InputError(
             f"{uri} was not found: {error.message}. Check the URI and the tracking URI."
         ) from error
+
+
+def _logged_original(mlmodel: Path) -> str | None:
+    """The location of the logged model that a registry copied, if it can be read and is still the same pack."""
+    with suppress(GroupsError, yaml.YAMLError, KeyError, TypeError):
+        registered = yaml.safe_load(mlmodel.read_bytes())
+        store, checksum = locate(f"models:/{registered['model_id']}")
+        # The manifest holds the checksums of all the other files.
+        if checksum == registered["flavors"][FLAVOR_NAME]["manifest_checksum"]:
+            return store.uri
+    return None
 
 
 def _logged_in_run(uri: str) -> str | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import pandas as pd
 import yaml
+from mlflow import get_registry_uri
 from mlflow.models import ModelSignature
 from mlflow.models.utils import _save_example
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
@@ -43,6 +45,19 @@ def literal(location: str) -> str:
 
 def model_location(models_uri: str) -> str:
     return ModelsArtifactRepository.get_underlying_uri(models_uri)
+
+
+def registry_download(models_uri: str) -> Callable[[str, str], str] | None:
+    """For a version in Databricks' registries or Unity Catalog, which hand out files and not a location.
+
+    The function downloads one file, or with "" all, into a folder. Every call reads the same version.
+    """
+    is_guarded = urlsplit(models_uri).netloc or get_registry_uri().startswith(("databricks", "uc:"))
+    version, folder = ModelsArtifactRepository.split_models_uri(models_uri)
+    if not is_guarded or ModelsArtifactRepository._is_logged_model_uri(version):
+        return None
+    repository = ModelsArtifactRepository(version)
+    return lambda name, target: repository.download_artifacts(f"{folder}/{name}".strip("/"), target)
 
 
 def run_location(runs_uri: str) -> str:
