@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.clusters import jobs
+from tests.clusters import jobs, serverless
 from tests.support.clusters import connect_server, node_environment, spark_home, unprivileged, yarn_cluster
 from tests.support.driver import spark_driver
 
@@ -33,6 +33,21 @@ def test_connect_with_a_store_that_only_the_client_sees(connect, experiment_at, 
     connect.run(
         jobs.main_job, experiment_at(str(folder / "private" / "client")), jobs.Homely(), through_udf=False
     )
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_scoring_without_caching_or_settings(connect, experiment_at, folder, shared):
+    where = "proxy" if shared else str(folder / "private" / "client")
+    connect.run(serverless.score, experiment_at(where), through_udf=shared)
+
+
+def test_settings_that_a_session_hides_are_worked_out(connect):
+    assert connect.run(serverless.hidden_settings, "true", "Asia/Tokyo") == (False, "Asia/Tokyo")
+    assert connect.run(serverless.hidden_settings, "false", "GMT-3") == (True, "-03:00")
+
+
+def test_workers_and_not_the_driver_say_what_fits_their_cache(connect):
+    assert connect.run(serverless.fit_with_a_small_driver, [200 << 20, 2 << 30]) == [True, False]
 
 
 @pytest.mark.skipif("TEST_YARN_JARS" not in os.environ, reason="set TEST_YARN_JARS")

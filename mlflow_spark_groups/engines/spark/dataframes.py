@@ -47,11 +47,30 @@ def column(name: str) -> SparkColumn:
 
 
 def setting(spark: SparkSession, name: str) -> str:
-    return str(spark.conf.get(name))
+    """A setting's value, or "" if the session refuses to tell, as Databricks serverless does for most."""
+    from pyspark.errors import PySparkException
+
+    try:
+        return str(spark.conf.get(name))
+    except PySparkException:
+        return ""
 
 
 def ignores_case(df: DataFrame) -> bool:
-    return setting(df.sparkSession, "spark.sql.caseSensitive").lower() != "true"
+    from pyspark.errors import AnalysisException
+
+    if sensitive := setting(df.sparkSession, "spark.sql.caseSensitive"):
+        return sensitive.lower() != "true"
+    try:
+        return bool(df.sparkSession.range(0).select("ID").columns)  # its one column is named "id"
+    except AnalysisException:
+        return False
+
+
+def _session_zone(spark: SparkSession) -> str:
+    return (
+        setting(spark, "spark.sql.session.timeZone") or spark.sql("SELECT current_timezone()").collect()[0][0]
+    )
 
 
 def python_zone(zone: str) -> str:
@@ -88,7 +107,7 @@ def arrow_type(df: DataFrame, name: str) -> pa.DataType:
     if _is_vector(df, name):
         return pa.list_(pa.float64())
     if declared.typeName() == "timestamp":
-        return pa.timestamp("us", python_zone(setting(df.sparkSession, "spark.sql.session.timeZone")))
+        return pa.timestamp("us", python_zone(_session_zone(df.sparkSession)))
     try:
         return to_arrow_type(declared)
     except (TypeError, AssertionError) as error:

@@ -9,6 +9,8 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +19,9 @@ import pyarrow as pa
 
 from mlflow_spark_groups.engines.engine import Source
 from mlflow_spark_groups.engines.spark import partitioning, shipping
-from mlflow_spark_groups.errors import GroupsError
+from mlflow_spark_groups.errors import GroupsError, MissingFileError
+from mlflow_spark_groups.internals import databricks
+from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.storage.store import Store
 
@@ -26,15 +30,40 @@ if TYPE_CHECKING:
 
 # A folder that some executors see may be missing on those that join later, so a pack this small is sent anyway.
 ALWAYS_SENT = 256 << 20
+SURELY_CACHED = 64 << 20  # any worker that can import the libraries has room for this much
 logger = logging.getLogger(__name__)
 _sources: weakref.WeakKeyDictionary[Any, dict[str, Source]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class SentCopy(Source):
+    """A pack that executors read from an archive, which Spark has unpacked into a folder named ``copy``."""
+
+    copy: str = ""
+
+    def open(self) -> Pack:
+        return Pack(Store(_unpacked(self.copy)), self.pack.manifest, self.pack.identity)
 
 
 def for_executors(spark: SparkSession, pack: Pack) -> Source:
     known = _sources.setdefault(spark, {})
     if pack.identity not in known:
-        known[pack.identity] = Source(pack, None if _reachable(spark, pack) else _send(spark, pack))
+        known[pack.identity] = Source(pack) if _reachable(spark, pack) else SentCopy(pack, _send(spark, pack))
     return known[pack.identity]
+
+
+def fits_in_cache(spark: SparkSession, size: int) -> bool:
+    """Whether a worker can keep this many bytes of models. Its memory may be unlike the driver's."""
+    if size <= SURELY_CACHED or partitioning.is_local(spark):
+        return size <= cache.memory_limit()
+    with shipping.plain_errors():
+        (row,) = spark.range(1, numPartitions=1).mapInArrow(shipping.ship(_cache_size), "id long").collect()
+    return size <= row.id
+
+
+def _cache_size(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for _ in batches:
+        yield pa.record_batch({"id": [cache.memory_limit()]})
 
 
 def _reachable(spark: SparkSession, pack: Pack) -> bool:
@@ -71,10 +100,30 @@ def _send(spark: SparkSession, pack: Pack) -> str:
     for file in (*pack.manifest.files, *pack.manifest.shards):
         (scratch / name / file.name).parent.mkdir(parents=True, exist_ok=True)
         pack.store.download(file.name, scratch / name / file.name)
-    archive = shutil.make_archive(str(scratch / name), "zip", scratch / name)
+    context = partitioning.context(spark)
+    archive = shutil.make_archive(str(scratch / name), "zip" if context else "gztar", scratch / name)
     shutil.rmtree(scratch / name)
-    if context := partitioning.context(spark):
+    if context:
         context.addArchive(f"{archive}#{name}")
-    else:
-        spark.addArtifacts(f"{archive}#{name}", archive=True)
-    return name
+        return name
+    # MLflow sends models to Databricks in this form: a tar.gz with no "#name", which unpacks under its file name.
+    spark.addArtifacts(archive, archive=True)
+    return Path(archive).name
+
+
+def _unpacked(name: str) -> Path:
+    """On an executor, the folder of an archive that the driver has sent."""
+    folders = databricks.archive_folders()
+    with suppress(ImportError, AssertionError, TypeError):  # a sandbox may lack SparkFiles, or not set it up
+        from pyspark import SparkFiles
+
+        folders.append(Path(SparkFiles.getRootDirectory()))
+    folders.append(Path.cwd())
+    for folder in folders:
+        with suppress(PermissionError):
+            if (folder / name).is_dir():
+                return folder / name
+    raise MissingFileError(
+        f"Spark was given a copy of the pack, but has not unpacked {name} in any of "
+        f"{', '.join(map(str, folders))}. Put the pack in a store that the executors can read."
+    )
