@@ -150,7 +150,7 @@ def export_joblib(
             write(f"{FALLBACKS}{level}/", at_level, lambda prefix: pack.fallback(*prefix))
         return dict(zip(map(_as_given, keys), write("", keys, pack.__getitem__), strict=True))
     except BaseException:
-        store.delete(store.list().keys() & written)
+        store.discard(written)
         raise
 
 

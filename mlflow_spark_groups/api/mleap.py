@@ -249,6 +249,6 @@ def _export_groups(
             store.put_folder(Path(folder))
             store.put(export_folder.INDEX, export_folder.index_of(model, keys, files))
         except BaseException:
-            store.delete(store.list().keys() & files)
+            store.discard(files)
             raise
     return dict(zip(given, files, strict=True))

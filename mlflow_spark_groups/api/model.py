@@ -226,6 +226,8 @@ def _key_series(values: pa.Array, name: str) -> pd.Series:
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:
+    if "traceback" not in table.column_names:  # as in format 1
+        table = table.append_column("traceback", pa.nulls(len(table), pa.string()))
     metrics = [name for name in table.column_names if name.startswith(METRIC)]
     shown = [*_LEADING, *metrics, "error"]
     shown += [name for name in FIELDS if name not in (*shown, *_HIDDEN)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -29,6 +30,8 @@ from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.internals.mlflow import disable_autologging
 from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.training import summary
+from mlflow_spark_groups.training.checkpoint import Checkpoint
+from mlflow_spark_groups.training.failures import keeping_exceptions
 from mlflow_spark_groups.training.job import plan
 from mlflow_spark_groups.training.levels import fit_levels
 from mlflow_spark_groups.training.retraining import Base
@@ -50,6 +53,8 @@ def train(
     base: GroupedModel | ModelInfo | Location | None = None,
     allow_fewer_rows: bool = False,
     max_failed: float = 0.1,
+    timeout: float | None = None,
+    checkpoint: Location | None = None,
     max_rows: int | None = None,
     seed: int = 0,
     train_metrics: bool = True,
@@ -110,6 +115,10 @@ def train(
         With ``base``, accept a group that has under half of its earlier rows.
     max_failed : float
         The share of groups that may fail before the job does.
+    timeout : float, optional
+        Seconds for one group's fit. A group that runs over is failed.
+    checkpoint : str or Path, optional
+        A folder or URI that keeps finished groups until the job succeeds. The same call again skips them.
     max_rows : int, optional
         Fit a larger group on a seeded sample of this many rows.
     seed : int
@@ -138,12 +147,17 @@ def train(
         facts = summary.facts(
             job, uri_of(base) if earlier else None, bool(retrained and retrained.has_fallbacks)
         )
+        saved = None if checkpoint is None else Checkpoint(os.fspath(checkpoint), job)
         with nullcontext() if mlflow.active_run() or mlflow_options.get("run_id") else mlflow.start_run():
             with saving.pending_model(arguments, facts | masking.mask(params or {})) as (model, store):
-                builder, spec = fit_levels(engine, job, retrained, store)
+                with keeping_exceptions():
+                    builder, spec = fit_levels(engine, job, retrained, store, saved)
                 pack, groups = builder.commit(store, spec, job.calling.functions, facts, earlier)
                 info = saving.log(model, pack, groups, arguments)
             mlflow.log_metrics(
                 summary.metrics(groups, len(spec.keys)), model_id=info.model_id, run_id=info.run_id
             )
-            return saving.register(info, arguments)
+            info = saving.register(info, arguments)
+    if saved:
+        saved.remove()
+    return info

@@ -51,6 +51,8 @@ def _flag(name: str, text: str) -> Callable[[Command], Command]:
 @click.option("--base", metavar="MODEL", help="Refit only what differs from this earlier pack.")
 @click.option("--allow-fewer-rows", is_flag=True, help="With --base: groups are meant to have shrunk.")
 @click.option("--max-failed", type=float, default=0.1, help="Share that may fail.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Fail a group whose fit takes longer.")
+@click.option("--checkpoint", metavar="FOLDER", help="Keep finished groups here, so that a rerun skips them.")
 @click.option("--max-rows", type=int, help="Fit a larger group on a sample of this size.")
 @click.option("--seed", type=int, default=0)
 @click.option("--scoring-only", is_flag=True, help="Store compiled arrays and no pickles.")

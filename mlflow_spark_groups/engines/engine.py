@@ -19,9 +19,18 @@ if TYPE_CHECKING:
 
 Frame: TypeAlias = "pd.DataFrame | DataFrame"
 Result = TypeVar("Result")
-# Gets one task's rows, a way to store files, and a function to tell of the rows that it has finished.
-GroupWork = Callable[[Iterable[pa.RecordBatch], Put, Callable[[int], object]], Result]
 NO_ROWS = "The data has no rows. Check the filters that made it."
+
+
+class TaskLink(NamedTuple):
+    """What a task gets from its engine, beside its rows."""
+
+    put: Put
+    on_progress: Callable[[int, int], object]  # takes the groups just finished, and their rows
+    follows_crash: bool = False  # whether a process of this job has died
+
+
+GroupWork = Callable[[Iterable[pa.RecordBatch], TaskLink], Result]
 
 
 class Grouping(NamedTuple):

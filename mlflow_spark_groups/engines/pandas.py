@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from tqdm.auto import tqdm
 
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.conversion import dense_vectors
 from mlflow_spark_groups.columns.group_batches import CHUNK_ROWS
-from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source
+from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source, TaskLink
+from mlflow_spark_groups.engines.progress import Progress
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.shards import Put
@@ -69,8 +69,9 @@ class PandasEngine:
         sizes = np.diff(starts, append=len(table))[shuffled]
         order = order[np.repeat(starts[shuffled], sizes) + positions(sizes)]
         pieces = (table.take(order[start : start + CHUNK_ROWS]) for start in range(0, len(order), CHUNK_ROWS))
-        with tqdm(desc=label, total=len(table), unit="row", unit_scale=True, disable=not label) as bar:
-            return [work((batch for piece in pieces for batch in piece.to_batches()), store.put, bar.update)]
+        batches = (batch for piece in pieces for batch in piece.to_batches())
+        with Progress(label, len(table)) as bar:
+            return [work(batches, TaskLink(store.put, bar.advance))]
 
     def map_parts(
         self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None

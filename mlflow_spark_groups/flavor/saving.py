@@ -10,7 +10,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from mlflow.models.model import ModelInfo
 
 from mlflow_spark_groups import bootstrap, report
 from mlflow_spark_groups.columns.column import names
-from mlflow_spark_groups.errors import GroupsError, InputError
+from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.flavor.mlmodel import FLAVOR_NAME, MLMODEL
 from mlflow_spark_groups.flavor.requirements import pins
 from mlflow_spark_groups.flavor.signature import signature_of
@@ -122,8 +122,7 @@ def pending_model(arguments: Arguments, params: Mapping[str, object]) -> Iterato
     try:
         yield model, store
     except BaseException:
-        with suppress(GroupsError):
-            store.delete_folder()
+        store.discard()
         mlflow.finalize_logged_model(model.model_id, "FAILED")
         raise
 

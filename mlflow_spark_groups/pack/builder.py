@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mlflow_spark_groups.errors import StorageError
 from mlflow_spark_groups.pack import groups_table
@@ -33,6 +34,12 @@ class PackBuilder:
         self._writer = ShardWriter(put)
         self._unwritten: list[pa.Table] = []  # records that wait for their shard to end
         self._first_unwritten = 0  # the first entry of the first shard that has no file of records
+
+    def add(self, entries: pa.Table, records: pa.Table) -> None:
+        """Append groups, which have a row in both tables. Only those whose status is ok keep their entry."""
+        is_ok, entry = np.asarray(pc.equal(records["status"], "ok")), np.full(len(records), -1)
+        entry[is_ok] = self.add_entries(entries if is_ok.all() else entries.filter(is_ok))
+        self.add_records(groups_table.replace(records, entry=entry))
 
     def add_entries(self, entries: pa.Table) -> np.ndarray:
         """Append models, and give their numbers. Their records follow in the same order."""
@@ -117,7 +124,7 @@ class PackBuilder:
                 raise StorageError(
                     f"{file.name} was uploaded to {store}, but now {fault}. Run the job again."
                 )
-        store.delete(stored)  # what lost attempts left
+        store.discard(stored)  # what lost attempts left
         code = needs.Code() if spec.scoring_only else needs.gather(self.needs, functions, earlier)
         files = {GROUPS: groups_table.to_parquet(table), **code.files}
         for name, data in files.items():

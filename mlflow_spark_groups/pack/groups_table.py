@@ -26,6 +26,7 @@ FIELDS = {
     "unlabelled_rows": pa.int64(),
     "sampled": pa.bool_(),
     "error": pa.string(),
+    "traceback": pa.string(),  # format 1 has none
     "origin": pa.string(),
     "candidate": pa.string(),
     "params": pa.string(),

@@ -25,6 +25,7 @@ from mlflow_spark_groups.scoring.predictor import Answers, Predictor
 from mlflow_spark_groups.training.row_dependence import dependence_of, later_rows
 
 COMPILED_FORM, FAST_FIT = "compiled form", "fast fit"
+Withdrawn = frozenset[tuple[str | None, str]]  # a candidate, and the shortcut that failed its check
 FEW_ROWS = 32  # enough to see what a model gives, and whether a network mixes the rows of a batch
 _MISMATCH = "a compiled form in this pack predicted otherwise than its model, on this release of its library"
 _OUTPUT_TYPES = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -28,6 +29,7 @@ _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "seed": (numbers.Integral, lambda seed: 0 <= seed < 2**32, "an integer from 0 to 2**32 - 1"),
     "test_size": (numbers.Real, lambda share: 0 < share < 1, "a share between 0 and 1"),
     "max_rows": (numbers.Integral, lambda rows: rows > 0, "a positive integer"),
+    "timeout": (numbers.Real, lambda seconds: 0 < seconds <= 1e8, "a positive number of seconds"),
 }
 
 
@@ -60,6 +62,7 @@ class Job:
     keeps_order: bool  # whether the rows come in an order of the user's
     digest: int  # of all that changes a model, but for the rows
     max_failed: float
+    timeout: float | None
     fallback: bool
     progress: bool
     fallback_rows: int = field(default_factory=lambda: FALLBACK_ROWS)
@@ -104,6 +107,16 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
         what = "A choice among candidates" if options.gate is None else "A gate"
         raise InputError(f"{what} is judged on held-out rows. Pass a target and test_size, such as 0.2.")
     estimators.check_spark_ml(candidates, engine.df, targets, calling)
+    for name in ("checkpoint", "timeout"):
+        if arguments[name] is not None and any(map(estimators.is_spark_ml, candidates.values())):
+            raise InputError(
+                f"{name} is {arguments[name]!r}, but Spark ML fits in the JVM, where it has no effect. Leave it "
+                "out, or use a scikit-learn estimator."
+            )
+    if (place := arguments["checkpoint"]) is not None and not (
+        place and isinstance(place, str | os.PathLike)
+    ):
+        raise InputError(f"checkpoint is {place!r}. Give a folder or a URI.")
     classifies = estimators.task_of(candidates, calling)
     for name in (name for name in features if columns[name].type == "array"):
         columns[name] = _array_feature(columns, name, list(candidates.values()), engine)
@@ -144,6 +157,7 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
             )
         ),
         max_failed=arguments["max_failed"],
+        timeout=arguments["timeout"] and float(arguments["timeout"]),
         fallback=bool(arguments["fallback"]),
         progress=bool(arguments["progress"]),
     )

@@ -17,18 +17,26 @@ from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.traits import Dependence
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import summary
+from mlflow_spark_groups.training.checkpoint import Checkpoint
+from mlflow_spark_groups.training.encoder import Withdrawn
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.retraining import Base
-from mlflow_spark_groups.training.task import Level, TaskResult, Withdrawn
+from mlflow_spark_groups.training.task import Level, TaskResult
 
 logger = logging.getLogger(__name__)
 
 
 def fit_levels(
-    engine: Engine, job: Job, base: Base | None, store: Store, withdrawn: Withdrawn = frozenset()
+    engine: Engine,
+    job: Job,
+    base: Base | None,
+    store: Store,
+    checkpoint: Checkpoint | None,
+    withdrawn: Withdrawn = frozenset(),
 ) -> tuple[PackBuilder, Spec]:
     """Store all the pack's shards. Gives the builder to commit, and the spec to commit it with."""
     key_count, has_fallbacks = len(job.spec.keys), job.fallback or bool(base and base.has_fallbacks)
+    withdrawn |= checkpoint.withdrawn if checkpoint else frozenset()
     builder, results = PackBuilder(store.put, job.spec.scoring_only).close(), list[TaskResult]()
     for depth in range(key_count, -1, -1) if has_fallbacks else [key_count]:
         if (
@@ -40,13 +48,16 @@ def fit_levels(
                 "The models read their rows as one series, and a fallback would be fitted on many groups' series "
                 "mixed together. Leave out fallback."
             )
-        for result in _run(engine, Level(job, depth, base, withdrawn), store):
+        saved = checkpoint.level(engine, depth, withdrawn, store) if checkpoint else None
+        for result in _run(engine, Level(job, depth, withdrawn, base, saved), store):
             if result.failed_check:
                 candidate, shortcut, reason = result.failed_check
                 logger.warning(
                     "Starting again without the %s of %s: %s", shortcut, candidate or "the estimator", reason
                 )
-                return fit_levels(engine, job, base, store, withdrawn | {(candidate, shortcut)})
+                if checkpoint:
+                    checkpoint.withdraw((candidate, shortcut))
+                return fit_levels(engine, job, base, store, checkpoint, withdrawn | {(candidate, shortcut)})
             builder.join(result.builder)
             results.append(result)
         records = groups_table.join(
@@ -77,14 +88,19 @@ def fit_levels(
 
 
 def _run(engine: Engine, level: Level, store: Store) -> list[TaskResult]:
-    job, is_fallback = level.job, level.depth < len(level.job.spec.keys)
-    label = f"Fitting fallback level {level.depth}" if is_fallback else "Fitting groups"
+    job = level.job
+    label = f"Fitting fallback level {level.depth}" if level.is_fallback else "Fitting groups"
     if job.fits_on_jvm:
         from mlflow_spark_groups.training.sparkml_groups import fit_on_cluster
 
         return [fit_on_cluster(engine.df, level, store, label)]
     grouping = Grouping(job.spec.keys, level.depth, job.max_rows(level.depth), job.options.seed)
-    return engine.map_groups(level.fit, grouping, store, label if job.progress else None)
+    results = engine.map_groups(level.fit, grouping, store, label if job.progress else None)
+    if level.saved and (ids := [ids for result in results for ids in result.resumed]):
+        results += [
+            TaskResult(*part) for part in level.saved.restore(engine, np.concatenate(ids), job, store)
+        ]
+    return results
 
 
 def _with_fallback_totals(records: pa.Table, key_count: int) -> pa.Table:

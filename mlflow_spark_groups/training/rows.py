@@ -14,7 +14,7 @@ from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.arrays import is_list, one_chunk, positions
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.conversion import from_arrow, to_floats
-from mlflow_spark_groups.columns.group_batches import draw, mix
+from mlflow_spark_groups.columns.group_batches import Chunk, draw, mix
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.restored import Values
 from mlflow_spark_groups.compiled.input_matrix import Inputs
@@ -52,6 +52,14 @@ def _bits(column: pa.Array) -> np.ndarray:
     coded = column.dictionary_encode(null_encoding="encode")
     texts = np.array([repr(value) for value in coded.dictionary.to_pylist()], object)
     return pd.util.hash_array(texts, categorize=False)[coded.indices.to_numpy()]
+
+
+def group_ids(chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
+    """A number for each group that changes with its key, its rows or the job's settings."""
+    ids = mix(fingerprints.view(np.uint64)) + chunk.labelled.astype(np.uint64)
+    for key in chunk.keys:
+        ids = mix(mix(ids) + _bits(key)) + np.asarray(key.is_null()).astype(np.uint64)
+    return ids.view(np.int64)
 
 
 @dataclass

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+import pyarrow as pa
 
 from mlflow_spark_groups.errors import UnusableModelError
 from mlflow_spark_groups.evaluation import metrics
+from mlflow_spark_groups.pack.code.pickling import Needs
+from mlflow_spark_groups.pack.traits import Traits
 from mlflow_spark_groups.training.encoder import FailedCheck
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.protocol import Fitted, Learner
+from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Learner
 
 Scores = dict[str, np.ndarray]
 
@@ -27,14 +30,23 @@ class Batch(Protocol):
 
 
 class Selection(NamedTuple):
-    fitted: Fitted
+    """What came of a batch of groups. It holds no live model, so it can pass between processes."""
+
+    table: pa.Table  # as in `Fitted`
     columns: dict[str, Any]  # of the groups table
-    winners: list[Learner]  # those that some group keeps a model of
+    traits: Traits  # with `needs`, of the candidates that some group keeps a model of
+    needs: Needs
+    warnings: Mapping[str, str] = {}  # of the fits, one per category
+
+    @classmethod
+    def failed(cls, error: str) -> Selection:
+        """For one group."""
+        columns = {"status": np.array(["failed"], object)} | _error_columns(np.array([error], object))
+        return cls(Fitted.of([Fit()]).table, columns, Traits(), set())
 
 
-def select(
-    learners: Mapping[str | None, Learner], rows: Batch, job: Job, gate: metrics.Gate | None
-) -> Selection:
+def select(learners: Mapping[str | None, Learner], rows: Batch, job: Job, is_fallback: bool) -> Selection:
+    gate = None if is_fallback else job.gate
     options, count, names = job.options, len(rows.sizes), list(learners)
     training, judged = rows.split() if options.test_size else (rows, rows)
     attempts = [_fit(name, learner, training) for name, learner in learners.items()]
@@ -49,8 +61,9 @@ def select(
     error = errors[choice, every]
     status = np.where(error.astype(bool), "failed", "ok").astype(object)
     for group in np.flatnonzero(errors.astype(bool).any(axis=0) & (status == "ok")):
-        error[group] = " ".join(
-            f"Candidate {n!r} failed: {e}" for n, e in zip(names, errors[:, group], strict=True) if e
+        failed = [(str(n), *str(e).partition("\n")) for n, e in zip(names, errors[:, group], strict=True) if e]
+        error[group] = (
+            " ".join(f"Candidate {n!r} failed: {text}" for n, text, *_ in failed) + "\n" + failed[0][-1]
         )
     for group in np.flatnonzero(~gate.passes(scores) & (status == "ok")) if gate else ():
         status[group], error[group] = "rejected", gate and gate.reason(scores, int(group))
@@ -66,10 +79,22 @@ def select(
     columns = {
         options.metric_prefix + name: np.where(status == "failed", np.nan, v) for name, v in scores.items()
     }
-    columns |= {"status": status, "error": error, "candidate": np.array(names, object)[choice]}
+    columns |= {"status": status, "candidate": np.array(names, object)[choice]} | _error_columns(error)
     columns["fit_rows"] = np.where(again, rows.sizes, training.sizes)
-    winners = [learners[names[i]] for i in np.unique(choice[status == "ok"])]
-    return Selection(Fitted.gather(pieces, count), columns, winners)
+    traits, needs = Traits(), Needs()
+    for winner in np.unique(choice[status == "ok"]):
+        traits |= learners[names[winner]].encoder.traits
+        needs |= learners[names[winner]].encoder.needs
+    return Selection(Fitted.gather(pieces, count).table, columns, traits, needs)
+
+
+def _error_columns(errors: np.ndarray) -> dict[str, np.ndarray]:
+    """An error's first line is its message, and the rest is its traceback."""
+    messages, tracebacks = errors.copy(), np.full(len(errors), None, object)
+    for group in np.flatnonzero(errors.astype(bool)):
+        messages[group], _, rest = errors[group].partition("\n")
+        tracebacks[group] = rest or None
+    return {"error": messages, "traceback": tracebacks}
 
 
 def _fit(name: str | None, learner: Learner, rows: Batch) -> Fitted:

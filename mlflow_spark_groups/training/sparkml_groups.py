@@ -10,11 +10,11 @@ import pyarrow as pa
 from pyspark import inheritable_thread_target
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from tqdm.auto import tqdm
 
 from mlflow_spark_groups.columns.group_batches import Chunk
 from mlflow_spark_groups.columns.order import sortable
-from mlflow_spark_groups.engines.engine import NO_ROWS
+from mlflow_spark_groups.engines.engine import NO_ROWS, TaskLink
+from mlflow_spark_groups.engines.progress import Progress
 from mlflow_spark_groups.engines.spark import dataframes
 from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.errors import InputError
@@ -32,8 +32,10 @@ MOST_GROUPS = 10_000
 def fit_on_cluster(df: DataFrame, level: Level, store: Store, label: str) -> TaskResult:
     job, most = level.job, level.job.max_rows(level.depth)
     with ExitStack() as cleanup, plain_errors():
-        bar = cleanup.enter_context(tqdm(desc=label, unit="row", unit_scale=True, disable=not job.progress))
-        task = Task(level, store.put, bar.update)  # whose learners refuse an estimator that cannot be packed
+        bar = cleanup.enter_context(Progress(label if job.progress else None, 1))
+        task = Task(
+            level, TaskLink(store.put, bar.advance)
+        )  # which refuses an estimator that cannot be packed
         rows = _used_columns(df, job, level.depth).persist()
         cleanup.callback(rows.unpersist)
         key_names = [f"__key{i}" for i in range(level.depth)]
@@ -67,7 +69,7 @@ def fit_on_cluster(df: DataFrame, level: Level, store: Store, label: str) -> Tas
                 members = members.where(text.eqNullSafe(value))
             with ExitStack() as caches:
                 given = ClusterRows(job, members.drop(*key_names), chunk.labelled[[group]], caches)
-                return select(level.learners(), given.sample(most), job, task.gate)
+                return select(level.learners(), given.sample(most), job, level.is_fallback)
 
         pool = ThreadPoolExecutor(AT_ONCE)
         cleanup.callback(pool.shutdown, cancel_futures=True)

@@ -15,6 +15,7 @@ from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import TrainingError, warn
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.index import keys_of
+from mlflow_spark_groups.training import failures
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.retraining import KEPT
 from mlflow_spark_groups.training.task import TaskResult
@@ -39,10 +40,22 @@ def judge(job: Job, records: pa.Table, gave_up: bool, has_earlier_models: bool) 
     failed, rejected = _where(records, "failed"), _where(records, "rejected")
     if gave_up or len(failed) == len(records) or len(failed) > job.max_failed * len(records) + 1e-9:
         extent = "groups tried before the job gave up" if gave_up else "groups"
+        advice = "Mend the cause."
+        if not gave_up and len(failed) < len(records):
+            advice = (
+                f"Mend the cause, or raise max_failed (now {job.max_failed:g}) to keep the groups that fit."
+            )
+        elif len(failed) < len(records):
+            advice = "Mend the cause, or pass max_failed=1 to try every group and keep those that fit."
+        commonest = Counter(failed["error"].to_pylist()).most_common(1)[0][0]
+        cause = failures.exception_for(commonest)
+        # A failure on an executor has no exception to chain, so its traceback is shown.
+        where = None if cause else failed["traceback"][failed["error"].index(commonest).as_py()].as_py()
         raise TrainingError(
-            f"{len(failed):,} of {len(records):,} {extent} failed, so nothing was logged. Mend the cause, or raise "
-            f"max_failed (now {job.max_failed:g}) to keep the groups that fit.{_causes(job, failed)}"
-        )
+            f"{len(failed):,} of {len(records):,} {extent} failed, so nothing was logged. {advice}"
+            + _causes(job, failed)
+            + (f"\nThe first of these arose here. {where}" if where else "")
+        ) from cause
     if len(failed) + len(rejected) == len(records) and not has_earlier_models:
         raise TrainingError(
             f"No group passed the gate, so nothing was logged. Loosen it or improve the model.{_causes(job, rejected)}"

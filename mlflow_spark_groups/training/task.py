@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import math
+import time
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.group_batches import Chunk, Slicer
+from mlflow_spark_groups.engines.engine import TaskLink
 from mlflow_spark_groups.pack import cache, groups_table
 from mlflow_spark_groups.pack.builder import PackBuilder
-from mlflow_spark_groups.pack.shards import Put
 from mlflow_spark_groups.training import learners, retraining
-from mlflow_spark_groups.training.encoder import COMPILED_FORM, FAST_FIT, Encoder, FailedCheck
+from mlflow_spark_groups.training.checkpoint import Saved, Writer
+from mlflow_spark_groups.training.encoder import COMPILED_FORM, FAST_FIT, Encoder, FailedCheck, Withdrawn
+from mlflow_spark_groups.training.isolation import Crash, FitProcess
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.protocol import NOTES, Learner
-from mlflow_spark_groups.training.rows import Rows
+from mlflow_spark_groups.training.rows import Rows, group_ids
 from mlflow_spark_groups.training.selection import Selection, select
 
-PIECE_BYTES = 16 << 20  # of models held between two writes
-Withdrawn = frozenset[tuple[str | None, str]]  # a candidate, and the shortcut that failed its check
+# Groups are fitted a piece at a time. Progress, checkpoints and the loss in a crash all go by pieces.
+PIECE_BYTES = 16 << 20
+PIECE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,13 @@ class Level:
 
     job: Job
     depth: int
-    base: retraining.Base | None
     withdrawn: Withdrawn
+    base: retraining.Base | None = None
+    saved: Saved | None = None
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.depth < len(self.job.spec.keys)
 
     def learners(self) -> dict[str | None, Learner]:
         job, made = self.job, {}
@@ -44,71 +54,104 @@ class Level:
             made[name] = learners.learner_for(candidate, job, encoder, (name, FAST_FIT) not in self.withdrawn)
         return made
 
-    def fit(
-        self, batches: Iterable[pa.RecordBatch], put: Put, on_progress: Callable[[int], object]
-    ) -> TaskResult:
+    def piece_fitter(self) -> Callable[[pa.Table, np.ndarray], Selection]:
+        job, made = self.job, self.learners()
+
+        def fit_piece(table: pa.Table, sizes: np.ndarray) -> Selection:
+            with warnings.catch_warnings(record=True) as caught:
+                selection = select(made, Rows(job, table, sizes), job, self.is_fallback)
+            texts = {each.category.__name__: " ".join(str(each.message).split()) for each in reversed(caught)}
+            return selection._replace(warnings=texts)
+
+        return fit_piece
+
+    def fit(self, batches: Iterable[pa.RecordBatch], link: TaskLink) -> TaskResult:
         """Fit one task's groups, which must come in no meaningful order."""
-        job, task = self.job, Task(self, put, on_progress)
-        slicer = Slicer(
-            job.spec.keys[: self.depth],
-            job.spec.targets,
-            job.max_rows(self.depth),
-            task.max_bytes,
-            job.options.seed,
-        )
-        try:
-            for chunk in slicer.chunks(batches):
-                task.fit_chunk(chunk)
-                if task.result.gave_up:
-                    break
-        except FailedCheck as failure:
-            task.result.failed_check = failure.args
+        job = self.job
+        with ExitStack() as cleanup:
+            task = Task(self, link, cleanup.enter_context(self.saved.writer()) if self.saved else None)
+            if job.timeout or link.follows_crash:
+                child = FitProcess(replace(self, base=None, saved=None).piece_fitter, job.timeout)
+                task.fit_piece = cleanup.enter_context(closing(child))
+            slicer = Slicer(
+                job.spec.keys[: self.depth],
+                job.spec.targets,
+                job.max_rows(self.depth),
+                task.max_bytes,
+                job.options.seed,
+            )
+            try:
+                for chunk in slicer.chunks(batches):
+                    task.fit_chunk(chunk)
+                    if task.result.gave_up:
+                        break
+            except FailedCheck as failure:
+                task.result.failed_check = failure.args
         return task.finish()
 
 
 @dataclass
 class TaskResult:
     builder: PackBuilder
-    skipped: list[pa.Table] = field(
-        default_factory=list
-    )  # records of the groups that were not fitted, and why
     warnings: dict[str, str] = field(default_factory=dict)  # of the fits, one per category
+    skipped: list[pa.Table] = field(default_factory=list)  # records of the groups that `base` decided on
+    resumed: list[np.ndarray] = field(default_factory=list)  # ids of the groups that the checkpoint has
     gave_up: bool = False  # its first groups all failed, so it went no further
     failed_check: tuple[Any, ...] = ()  # the candidate, the shortcut, and how it differed
 
 
 class Task:
-    def __init__(self, level: Level, put: Put, on_progress: Callable[[int], object]) -> None:
-        self.level, self.job, self._on_progress = level, level.job, on_progress
-        self.result = TaskResult(PackBuilder(put, self.job.spec.scoring_only))
+    def __init__(self, level: Level, link: TaskLink, writer: Writer | None = None) -> None:
+        self.level, self.job, self._link, self._writer = level, level.job, link, writer
+        self.result = TaskResult(PackBuilder(link.put, self.job.spec.scoring_only))
         self.max_bytes = cache.megabytes("GROUP", 1024)
-        is_fallback = level.depth < len(self.job.spec.keys)
-        self.gate = None if is_fallback else self.job.gate
-        self._learners, self._piece_size = level.learners(), 1
+        self.fit_piece, self._piece_size = level.piece_fitter(), 1
         self._tried, self._all_failed = 0, True
         # If at most `max_failed` of the groups fail, this many in a row never do so by chance.
         chance = self.job.max_failed or 1e-12
-        self._patience = math.inf if is_fallback or chance == 1 else max(30, math.log(1e-12, chance))
+        self._patience = math.inf if level.is_fallback or chance == 1 else max(30, math.log(1e-12, chance))
 
     def fit_chunk(self, chunk: Chunk) -> None:
         rows, hashes = Rows(self.job, chunk.table, chunk.sizes).in_order(self.level.depth)
         fingerprints = (hashes + chunk.rows.astype(np.uint64) ^ np.uint64(self.job.digest)).view(np.int64)
-        due = self.due_groups(chunk, fingerprints)
+        due, ids = self.due_groups(chunk, fingerprints), fingerprints
+        if saved := self.level.saved:
+            ids = group_ids(chunk, fingerprints)
+            if len(finished := due[np.isin(ids[due], saved.ids)]):
+                self.result.resumed.append(ids[finished])
+                self._link.on_progress(len(finished), int(chunk.rows[finished].sum()))
+                due, self._all_failed = np.setdiff1d(due, finished), False
         while len(due) and not self.result.gave_up:
-            members, due = due[: self._piece_size], due[self._piece_size :]
-            with warnings.catch_warnings(record=True) as caught:
-                selection = select(self._learners, rows.select(members), self.job, self.gate)
-            for warning in caught:
-                self.result.warnings.setdefault(
-                    warning.category.__name__, " ".join(str(warning.message).split())
-                )
-            self.store(chunk, members, selection, fingerprints[members])
-            self._tried += len(members)
-            self._all_failed &= bool((selection.columns["status"] == "failed").all())
+            piece, due, start = due[: self._piece_size], due[self._piece_size :], time.perf_counter()
+            size = 0
+            for members, selection in self._outcomes(rows, piece):
+                records = self.store(chunk, members, selection, fingerprints[members])
+                if self._writer:
+                    self._writer.add(ids[members], records, selection)
+                size += selection.table.nbytes
+                self._all_failed &= bool((selection.columns["status"] == "failed").all())
+            self._tried += len(piece)
             self.result.gave_up = self._all_failed and self._tried >= self._patience
-            # Pieces grow until their models take PIECE_BYTES, and slowly while nothing but failures is seen.
-            fitting = PIECE_BYTES * len(members) // selection.fitted.table.nbytes
-            self._piece_size = max(1, min((2 if self._all_failed else 8) * self._piece_size, fitting))
+            # Pieces grow up to their limits, and slowly while nothing but failures is seen.
+            room = min(PIECE_BYTES / size, PIECE_SECONDS / (time.perf_counter() - start))
+            self._piece_size = max(
+                1, min((2 if self._all_failed else 8) * self._piece_size, int(room * len(piece)))
+            )
+
+    def _outcomes(self, rows: Rows, members: np.ndarray) -> Iterator[tuple[np.ndarray, Selection]]:
+        """A piece whose process ends is fitted again group by group, to find the one that ended it."""
+        piece = rows.select(members)
+        # A slice would be sent with the buffers of the whole table, and `take` copies.
+        is_sent = isinstance(self.fit_piece, FitProcess)
+        table = piece.table.take(np.arange(len(piece.table))) if is_sent else piece.table
+        try:
+            yield members, self.fit_piece(table, piece.sizes)
+        except Crash as crash:
+            if len(members) == 1:
+                yield members, Selection.failed(str(crash))
+            else:
+                for member in members:
+                    yield from self._outcomes(rows, np.array([member]))
 
     def due_groups(self, chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
         """The groups of a chunk that are to be fitted. The others are recorded."""
@@ -125,20 +168,19 @@ class Task:
 
     def store(
         self, chunk: Chunk, members: np.ndarray, selection: Selection, fingerprints: np.ndarray | None
-    ) -> None:
-        builder, table = self.result.builder, selection.fitted.table
-        is_ok, entry = selection.columns["status"] == "ok", np.full(len(members), -1)
-        entry[is_ok] = builder.add_entries(
-            (table if is_ok.all() else table.filter(is_ok)).drop_columns(list(NOTES))
-        )
+    ) -> pa.Table:
+        """Add these groups to the pack, and give their records."""
+        builder, table = self.result.builder, selection.table
         notes = {name: table[name] for name in NOTES} | selection.columns
-        builder.add_records(self._records(chunk, members, entry=entry, fingerprint=fingerprints, **notes))
-        for learner in selection.winners:
-            builder.traits |= learner.encoder.traits
-            builder.needs |= learner.encoder.needs
+        records = self._records(chunk, members, fingerprint=fingerprints, **notes)
+        builder.add(table.drop_columns(list(NOTES)), records)
+        builder.traits |= selection.traits
+        builder.needs |= selection.needs
+        self.result.warnings = {**selection.warnings, **self.result.warnings}
+        return records
 
     def _records(self, chunk: Chunk, members: np.ndarray, **columns: Any) -> pa.Table:
-        self._on_progress(int(chunk.rows[members].sum()))
+        self._link.on_progress(len(members), int(chunk.rows[members].sum()))
         defaults = {
             "rows": chunk.rows[members],
             "unlabelled_rows": (chunk.rows - chunk.labelled)[members],

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.column import Column, is_number, names
-from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source
+from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source, TaskLink
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, tasks
 from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.errors import InputError
@@ -74,7 +74,9 @@ class SparkEngine:
             if not total:
                 raise InputError(NO_ROWS)
             if len(keys) < len(key_names) and limit and total > THINNED_FROM * limit:
-                balanced, _ = partitioning.balance(_thin(rows, grouping, THINNED_FROM * limit // 10), keys)
+                balanced, total = partitioning.balance(
+                    _thin(rows, grouping, THINNED_FROM * limit // 10), keys
+                )
             # Sorting by a hash first puts groups in no meaningful order. On one integer the hash is one to one,
             # so it can stand alone, and Spark then sorts by radix.
             if len(keys) == 1 and pa.types.is_integer(self._types[key_names[0]]):
@@ -83,7 +85,7 @@ class SparkEngine:
                 order = [F.xxhash64(*keys), *keys] if keys else []
             order += [_row_hash(rows)] if limit else []  # a sample is drawn by position
             arranged = balanced.sortWithinPartitions(*order) if order else balanced.coalesce(1)
-            return tasks.run(arranged, partial(_on_groups, work, self._types), store, label)
+            return tasks.run(arranged, partial(_on_groups, work, self._types), store, label, total)
 
     def map_parts(
         self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None
@@ -95,22 +97,22 @@ class SparkEngine:
         ]
         numbers = self.df.sparkSession.range(len(parts), numPartitions=len(parts))
         with plain_errors():
-            return tasks.run(numbers, partial(_on_part, work, parts), store, label)
+            return tasks.run(numbers, partial(_on_part, work, parts), store, label, len(table))
 
 
 def _on_groups(
-    work: GroupWork[Result], types: dict[str, pa.DataType], batches: Iterable[pa.RecordBatch], put: Put
+    work: GroupWork[Result], types: dict[str, pa.DataType], batches: Iterable[pa.RecordBatch], link: TaskLink
 ) -> Result:
-    return work((dataframes.named(batch.columns, types) for batch in batches), put, lambda rows: None)
+    return work((dataframes.named(batch.columns, types) for batch in batches), link)
 
 
 def _on_part(
     work: Callable[[pa.Table, Put], Result],
     parts: list[pa.Table],
     batches: Iterator[pa.RecordBatch],
-    put: Put,
+    link: TaskLink,
 ) -> Result:
-    return work(parts[next(batches)["id"][0].as_py()], put)
+    return work(parts[next(batches)["id"][0].as_py()], link.put)
 
 
 def _row_hash(rows: DataFrame) -> SparkColumn:

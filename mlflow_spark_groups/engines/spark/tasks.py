@@ -6,48 +6,84 @@ import logging
 import pickle
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from mlflow_spark_groups.engines.engine import Result
-from mlflow_spark_groups.engines.spark import pack_copies, partitioning, shipping
-from mlflow_spark_groups.engines.spark.progress import task_progress
+from mlflow_spark_groups.engines.engine import Result, TaskLink
+from mlflow_spark_groups.engines.spark import crashes, pack_copies, partitioning, shipping
+from mlflow_spark_groups.engines.spark.progress import Reporter, task_progress
 from mlflow_spark_groups.errors import AccessError, InputError, TrainingError
+from mlflow_spark_groups.internals import workers
 from mlflow_spark_groups.pack.manifest import SHARDS
-from mlflow_spark_groups.pack.shards import Put
 from mlflow_spark_groups.storage.store import Store
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-Work = Callable[[Iterator[pa.RecordBatch], Put], Result]
+Work = Callable[[Iterator[pa.RecordBatch], TaskLink], Result]
 logger = logging.getLogger(__name__)
 
 
-def run(df: DataFrame, work: Work[Result], store: Store, label: str | None) -> list[Result]:
+def run(df: DataFrame, work: Work[Result], store: Store, label: str | None, rows: int) -> list[Result]:
+    """``rows`` is what the tasks' progress will add up to."""
     from pyspark import StorageLevel
+    from pyspark.errors import PySparkException
+
+    job = uuid.uuid4().hex
+    store.put(_marker(job), b"1")
+    with task_progress(df.sparkSession, label, rows) as reporter, ExitStack() as cleanup:
+        # A message is a file that was not uploaded or, with no name, a task's result.
+        task = shipping.ship(partial(_run_task, work, store, job, reporter))
+        messages = df.mapInArrow(task, "name string, body binary")
+        try:
+            cleanup.callback(messages.persist(StorageLevel.DISK_ONLY).unpersist)
+            gather = _collect
+        except PySparkException:  # Databricks serverless refuses to cache
+            gather = _stream
+        return gather(messages, store)
+
+
+def _marker(job: str) -> str:
+    """Reading this file proves that an executor sees the very folder that the driver does."""
+    return f"{SHARDS}/{job}.marker"
+
+
+def _collect(messages: DataFrame, store: Store) -> list[Any]:
     from pyspark.sql import functions as F
 
-    marker = f"{SHARDS}/{uuid.uuid4().hex}.marker"  # reading it proves that an executor sees this very folder
-    store.put(marker, b"1")
-    task = shipping.ship(partial(_run_task, work, store, marker))
-    # A message is a file that was not uploaded or, with no name, a task's result.
-    messages = df.mapInArrow(task, "name string, body binary").persist(StorageLevel.DISK_ONLY)
-    try:
-        with task_progress(df.sparkSession, label):
-            notices = messages.select("name", F.when(F.isnull("name"), F.col("body"))).collect()
-        results = [pickle.loads(body) for name, body in notices if name is None]
-        if mistake := next((result for result in results if isinstance(result, InputError)), None):
-            raise mistake
-        if undelivered := [name for name, _ in notices if name]:
-            _relay(messages, undelivered, store)
+    notices = crashes.retried(
+        lambda: messages.select("name", F.when(F.isnull("name"), F.col("body"))).collect()
+    )
+    results = [_result(body) for name, body in notices if name is None]
+    if undelivered := [name for name, _ in notices if name]:
+        _relay(messages, undelivered, store)
+    return results
+
+
+def _stream(messages: DataFrame, store: Store) -> list[Any]:
+    """Without a cache the tasks run for each reading, so their files and results are read in one pass."""
+
+    def read() -> list[Any]:
+        results = []
+        for name, body in messages.select("*").toLocalIterator(prefetchPartitions=True):
+            if name:
+                store.put(name, body)
+            else:
+                results.append(_result(body))
         return results
-    finally:
-        messages.unpersist()
+
+    return crashes.retried(read)
+
+
+def _result(body: bytes) -> Any:
+    if isinstance(result := pickle.loads(body), InputError):
+        raise result
+    return result
 
 
 def _relay(messages: DataFrame, names: list[str], store: Store) -> None:
@@ -68,7 +104,7 @@ def _relay(messages: DataFrame, names: list[str], store: Store) -> None:
 
 
 def _run_task(
-    work: Work[Result], store: Store, marker: str, batches: Iterator[pa.RecordBatch]
+    work: Work[Result], store: Store, job: str, reporter: Reporter, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     def message(name: str | None, body: bytes) -> pa.RecordBatch:
         return pa.record_batch({"name": pa.array([name], pa.string()), "body": pa.array([body], pa.binary())})
@@ -78,7 +114,7 @@ def _run_task(
 
     def put(name: str, data: bytes) -> None:
         nonlocal reachable
-        reachable = pack_copies.can_read(store, marker) if reachable is None else reachable
+        reachable = pack_copies.can_read(store, _marker(job)) if reachable is None else reachable
         try:
             if reachable:
                 return store.put(name, data)
@@ -89,7 +125,9 @@ def _run_task(
 
     with TemporaryDirectory() as scratch:
         try:
-            result: object = work(batches, put)
+            with crashes.watched(job) as follows_crash:
+                on_progress = partial(reporter.send, workers.task_context().partitionId())
+                result: object = work(batches, TaskLink(put, on_progress, follows_crash))
         except InputError as mistake:  # a retry would only repeat it
             result = mistake
         for name, path in waiting.items():

@@ -17,8 +17,9 @@ from mlflow_spark_groups.pack.manifest import WIDENED
 from mlflow_spark_groups.scoring.predictor import POINT_NAMES
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.encoder import Encoder, FailedCheck
+from mlflow_spark_groups.training.failures import FAILURES, describe_error, time_limit
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Predictions, describe_error
+from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Predictions
 from mlflow_spark_groups.training.rows import Rows
 
 
@@ -34,7 +35,8 @@ class EstimatorLearner:
             if rows.weights is None
             else {estimators.weight_parameter(model): rows.weights[rows.span(group)]}
         )
-        model.fit(rows.frame(group, self.features), targets.squeeze(axis=1), **weights)
+        with time_limit(self.job.timeout):
+            model.fit(rows.frame(group, self.features), targets.squeeze(axis=1), **weights)
         return model
 
     def fit(self, rows: Rows) -> Fitted:
@@ -44,15 +46,12 @@ class EstimatorLearner:
         try:
             model = self.fit_group(rows, group)
             entry = self.encoder.encode(model)
-            self.encoder.learn(
-                model,
-                entry,
-                lambda: [rows.frame(group, self._shown)],
-                frozenset() if entry.flat else rows.shows(group),
-            )
+            with time_limit(None if entry.flat else self.job.timeout):  # the kernel may have to be compiled
+                shows = frozenset() if entry.flat else rows.shows(group)
+                self.encoder.learn(model, entry, lambda: [rows.frame(group, self._shown)], shows)
         except (UnusableModelError, FailedCheck):
             raise
-        except Exception as error:
+        except FAILURES as error:
             return Fit(error=describe_error(error))
         return Fit(entry, model, rows.values.widened(rows.span(group)), getattr(model, "best_params_", None))
 
@@ -73,10 +72,11 @@ class EstimatorLearner:
         for group in np.unique(rows.starts.searchsorted(np.flatnonzero(status), "right") - 1).tolist():
             try:
                 if not has_failed[group]:
-                    predicted[rows.span(group)] = self._model_predictions(fitted, rows, group)
+                    with time_limit(self.job.timeout):
+                        predicted[rows.span(group)] = self._model_predictions(fitted, rows, group)
             except UnusableModelError:
                 raise
-            except Exception as error:
+            except FAILURES as error:
                 errors[group] = describe_error(error)
         return Predictions(truth, predicted.reshape(truth.shape), classify, rows.sizes, rows.weights, errors)
 

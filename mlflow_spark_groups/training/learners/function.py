@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mlflow_spark_groups.columns.column import names, parts_of
+from mlflow_spark_groups.training.failures import time_limit
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
 from mlflow_spark_groups.training.learners.protocol import Fitted
 from mlflow_spark_groups.training.rows import Rows
@@ -10,7 +11,8 @@ from mlflow_spark_groups.training.rows import Rows
 
 class FunctionLearner(EstimatorLearner):
     def fit_group(self, rows: Rows, group: int) -> object:
-        model = self.estimator(rows.frame(group, names(parts_of(self.job.columns))))
+        with time_limit(self.job.timeout):
+            model = self.estimator(rows.frame(group, names(parts_of(self.job.columns))))
         if model is None:
             raise ValueError("the fit function returned None; return the model")
         return model

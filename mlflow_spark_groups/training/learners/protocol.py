@@ -12,10 +12,9 @@ import pyarrow as pa
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.masking import mask
 from mlflow_spark_groups.pack.manifest import WIDENED
-from mlflow_spark_groups.training.encoder import Encoder, UntriedModelError
+from mlflow_spark_groups.training.encoder import Encoder
 
 NOTES = ("not_compiled", "params", "error")  # the columns of `Fitted.table` that go to the groups table
-LONGEST_ERROR = 500
 
 
 class Fit(NamedTuple):
@@ -85,12 +84,6 @@ class Learner(Protocol):
 
     def predict(self, fitted: Fitted, rows: Any) -> Predictions | None:
         """None if the models predict nothing that can be measured."""
-
-
-def describe_error(error: BaseException) -> str:
-    cause = error.__cause__ if isinstance(error, UntriedModelError) else error
-    text = f"{type(cause).__name__}: {' '.join(str(cause).split())}"
-    return text[:LONGEST_ERROR].encode(errors="replace").decode()
 
 
 def _plain(value: object) -> object:

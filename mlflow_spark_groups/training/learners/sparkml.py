@@ -17,8 +17,9 @@ from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.evaluation.splits import held_out_sizes
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, Recipe
 from mlflow_spark_groups.training.encoder import Encoder
+from mlflow_spark_groups.training.failures import describe_error
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Predictions, describe_error
+from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Predictions
 
 PARTITION_ROWS = 50_000  # a fit depends on its partitions, so they follow the rows and not the cluster
 MOST_PARTITIONS = 4096

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlflow_spark_groups.compiled.tolerance import DOUBLE_TOLERANCE
 from mlflow_spark_groups.training.encoder import FAST_FIT, FailedCheck, is_sampled
+from mlflow_spark_groups.training.failures import time_limit
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
 from mlflow_spark_groups.training.rows import Rows
 
@@ -89,12 +90,11 @@ class ShortcutLearner(EstimatorLearner):
 
     def _try(self, rows: Rows, group: int) -> object:
         span = rows.span(group)
+        if rows.matrix is None:
+            return None
         try:
-            model = (
-                None
-                if rows.matrix is None
-                else self.shortcut(rows.matrix[:, span].copy().T, rows.truth[span].copy())
-            )
+            with time_limit(self.job.timeout):
+                model = self.shortcut(rows.matrix[:, span].copy().T, rows.truth[span].copy())
         except Exception:  # `fit` then works, or gives the error that users know
             return None
         self.taken += model is not None
