@@ -1,16 +1,11 @@
 """Jobs for a Spark Connect client that refuses what Databricks serverless does: caching, and telling its settings."""
 
-import os
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import mlflow
-import numpy as np
 import pandas as pd
 from pyspark.errors import AnalysisException
-from pyspark.sql import functions as F
 
-import mlflow_spark_groups as sg
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies
 from mlflow_spark_groups.pack import process_memory
 from tests.clusters import jobs
@@ -33,22 +28,9 @@ def refusals(spark):
         yield
 
 
-def score(spark, experiment, through_udf):
-    """Train on pandas, score in each way on Spark, and compare with the estimator's own answers."""
-    rows = jobs.sales()
-    mlflow.set_tracking_uri(os.environ["MLFLOW_TRACKING_URI"])
-    with mlflow.start_run(experiment_id=experiment):
-        options = {"group_by": "store", "target": "sales", "features": jobs.FEATURES, "progress": False}
-        uri = sg.train(rows, jobs.forest(), **options).model_uri
-    df = spark.createDataFrame(rows).withColumnRenamed("price", "PRICE")
+def main_job(spark, experiment, through_udf):
     with refusals(spark):
-        scored = [sg.load_model(uri).transform(df, whole_groups=whole) for whole in (False, True)]
-        if through_udf:
-            udf = mlflow.pyfunc.spark_udf(spark, uri)
-            scored.append(df.withColumn("prediction", udf(F.struct("store", *jobs.FEATURES))))
-        for each in scored:
-            answers = [row.prediction for row in sorted(each.select("row", "prediction").collect())]
-            np.testing.assert_allclose(answers, jobs.expected(jobs.forest(), rows), atol=1e-9)
+        return jobs.main_job(spark, experiment, jobs.Homely(), through_udf)
 
 
 def hidden_settings(spark, case_sensitive, zone):

@@ -36,9 +36,10 @@ def test_connect_with_a_store_that_only_the_client_sees(connect, experiment_at, 
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_scoring_without_caching_or_settings(connect, experiment_at, folder, shared):
+def test_training_and_scoring_without_caching_or_settings(connect, experiment_at, folder, shared):
     where = "proxy" if shared else str(folder / "private" / "client")
-    connect.run(serverless.score, experiment_at(where), through_udf=shared)
+    _, relayed = connect.run(serverless.main_job, experiment_at(where), through_udf=shared)
+    assert relayed != shared
 
 
 def test_settings_that_a_session_hides_are_worked_out(connect):
