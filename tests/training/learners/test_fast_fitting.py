@@ -1,5 +1,7 @@
 """Each fast path gives the estimator that ``fit`` does."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,6 +107,51 @@ def test_the_model_equals_the_estimators_own(estimator, fitters, request, monkey
             assert_close(model.predict(new), own.predict(new[FEATURES]))
 
 
+@pytest.mark.parametrize(
+    ("estimator", "groups", "size", "width"),
+    [
+        (Ridge(random_state=0), 12, 5, 1500),
+        (make_pipeline(StandardScaler(), LinearRegression()), 12, 5, 1500),
+        (RandomForestClassifier(100, max_depth=1, oob_score=True, random_state=0), 2, 1000, 2),
+    ],
+    ids=["ridge", "least squares", "forest"],
+)
+def test_many_features_or_classes_take_little_memory(estimator, groups, size, width, fitters, monkeypatch):
+    """One matrix of features by features would take 18 MB, and all the trees' answers 32 MB."""
+    monkeypatch.setattr(shortcut, "SAVING", 60)
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(groups * size, width))).add_prefix("x")
+    df = X.assign(store=X.index // size, sales=X.index % 40 if is_classifier(estimator) else X.x0 + X.x1)
+    peaks = []
+
+    def traced(method):
+        def call(*arguments):
+            tracemalloc.start()
+            try:
+                return method(*arguments)
+            finally:
+                peaks.append(tracemalloc.get_traced_memory()[1])
+                tracemalloc.stop()
+
+        return call
+
+    monkeypatch.setattr(linear.Learner, "_stamp_all", traced(linear.Learner._stamp_all))
+    monkeypatch.setattr(forests.Learner, "shortcut", traced(forests.Learner.shortcut))
+    model = trained(df, estimator)
+    assert len(fitters) == 1 and getattr(fitters[0], "pieces", fitters[0].taken) > 0
+    assert max(peaks) < 10_000_000
+    for key, rows in df.groupby("store"):
+        assert same(model[key], clone(estimator).fit(rows[X.columns], rows.sales))
+
+
+def test_groups_of_one_size_are_solved_a_few_at_a_time(monkeypatch):
+    stacks, solve = [], linear_solvers.solve
+    monkeypatch.setattr(linear, "MOST_VALUES", 300)
+    monkeypatch.setattr(linear_solvers, "solve", lambda steps, X, y: stacks.append(X) or solve(steps, X, y))
+    df = sales(60, 20)
+    assert_close(trained(df, Ridge()).predict(df), predict_each(fit_each(df, Ridge()), df))
+    assert max(map(len, stacks)) > 1 and max(stack.size for stack in stacks) <= 300
+
+
 def test_the_comparison_sees_small_differences():
     first, second = (fit_each(sales(1), RandomForestRegressor(2, random_state=0))[0] for _ in range(2))
     assert same(first, second)
@@ -117,7 +164,7 @@ def test_the_comparison_sees_small_differences():
 def test_a_fast_path_that_disagrees_with_the_library_steps_aside(estimator, monkeypatch):
     ridge, draws = linear_solvers._ridge, forests.Learner._draws
     monkeypatch.setattr(linear_solvers, "_ridge", lambda model, X, y: ridge(model, X, y * 1.000001))
-    monkeypatch.setattr(forests.Learner, "_draws", lambda self, rows: draws(self, rows)[::-1])
+    monkeypatch.setattr(forests.Learner, "_draws", lambda self, rows: list(draws(self, rows))[::-1])
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
 

@@ -7,6 +7,7 @@ seed, so the draws depend only on a group's size and are made once.
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -71,16 +72,14 @@ class Learner(ShortcutLearner):
         # The wrapper only checks parameters, as the first fit did.
         self._fit = inspect.unwrap(type(first).fit)
         self._seeds = [tree.random_state for tree in template.estimators_]
-        self._cached_draws = lru_cache(256)(self._draws)
+        self._cached_draws = lru_cache(256)(lambda rows: list(self._draws(rows)))
         self._tree = tree
 
-    def _draws(self, rows: int) -> list[np.ndarray]:
+    def _draws(self, rows: int) -> Iterator[np.ndarray]:
         """For each tree, how often it draws each row."""
-        counts = []
         for seed in self._seeds:
             self._random.seed(seed)  # far quicker than making a generator
-            counts.append(np.bincount(self._random.randint(0, rows, rows), minlength=rows).astype(np.float64))
-        return counts
+            yield np.bincount(self._random.randint(0, rows, rows), minlength=rows).astype(np.float64)
 
     def shortcut(self, X: np.ndarray, y: np.ndarray) -> object:
         if self._tree is None:
@@ -100,12 +99,11 @@ class Learner(ShortcutLearner):
         target = y.astype(np.float64).reshape(rows, 1)
         if not np.isfinite(target.sum()):
             return None
-        draws: list[Any] = [None] * len(self._seeds)
-        if template.bootstrap:
-            draws = (self._cached_draws if rows * len(self._seeds) <= _CACHED_DRAWS else self._draws)(rows)
+        draws = self._cached_draws if rows * len(self._seeds) <= _CACHED_DRAWS else self._draws
+        tree_weights = draws(rows) if template.bootstrap else [None] * len(self._seeds)
         trees = []
         with config_context(assume_finite=True):
-            for seed, weights in zip(self._seeds, draws, strict=True):
+            for seed, weights in zip(self._seeds, tree_weights, strict=True):
                 self._random.seed(seed)
                 tree = _copy(self._tree, random_state=self._random)
                 self._fit(tree, X, target, weights, check_input=False)
@@ -113,16 +111,19 @@ class Learner(ShortcutLearner):
                 del tree.__sklearn_tags__
                 trees.append(tree)
         if template.oob_score:
-            fitted |= _out_of_bag(trees, draws, X, y, "classes_" in fitted)
+            fitted |= _out_of_bag(trees, draws(rows), X, y, "classes_" in fitted)
         return _copy(template, estimators_=trees, **fitted)
 
 
 def _out_of_bag(
-    trees: list[Any], draws: list[np.ndarray], X: np.ndarray, y: np.ndarray, classify: bool
+    trees: list[Any], draws: Iterable[np.ndarray], X: np.ndarray, y: np.ndarray, classify: bool
 ) -> dict[str, Any]:
-    unseen = np.array(draws)[:, :, None] == 0
-    answers = np.array([tree.tree_.predict(X) for tree in trees]).reshape(len(trees), len(y), -1)
-    mean = (answers * unseen).sum(axis=0) / np.maximum(unseen.sum(axis=0), 1)
+    total, votes = np.zeros((len(y), trees[0].tree_.max_n_classes)), np.zeros((len(y), 1))
+    for tree, counts in zip(trees, draws, strict=True):  # all trees' answers at once could take gigabytes
+        unseen = counts[:, None] == 0
+        total += tree.tree_.predict(X).reshape(total.shape) * unseen
+        votes += unseen
+    mean = total / np.maximum(votes, 1)
     if classify:
         return {"oob_decision_function_": mean, "oob_score_": float((mean.argmax(axis=1) == y).mean())}
     return {"oob_prediction_": mean[:, 0], "oob_score_": float(measure(y, mean[:, 0], False)["r2"][0])}

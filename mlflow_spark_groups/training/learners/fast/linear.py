@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +30,7 @@ from mlflow_spark_groups.training.learners.protocol import Fit, Fitted
 from mlflow_spark_groups.training.rows import Rows
 
 logger = logging.getLogger(__name__)
-MOST_VALUES = 1 << 20  # in one group; a larger one gains nothing, and would be copied several times
+MOST_VALUES = 1 << 20  # solved at once, since they are copied several times; a larger group gains nothing
 # Per step, each fitted attribute with the groups along its first axis.
 Attributes = list[dict[str, np.ndarray]]
 
@@ -54,6 +55,17 @@ def knows(estimator: Any) -> bool:
     ):
         return False
     return len(scalers) < 2 and all(type(scaler) in linear_solvers.SCALERS for scaler in scalers)
+
+
+def _stacks(sizes: np.ndarray, features: int) -> Iterator[tuple[int, np.ndarray]]:
+    """A number of rows, and groups of that size with at most `MOST_VALUES` values among them."""
+    by_size = defaultdict(list)
+    for group, size in enumerate(sizes.tolist()):
+        by_size[size].append(group)
+    for size, groups in by_size.items():
+        if most := MOST_VALUES // (size * features):
+            for start in range(0, len(groups), most):
+                yield size, np.array(groups[start : start + most])
 
 
 class _Stencil:
@@ -142,13 +154,8 @@ class Learner(array_fit.Learner):
         return Fitted.gather(pieces, len(rows))
 
     def _stamp_all(self, rows: Rows, matrix: np.ndarray, y: np.ndarray) -> list[tuple[Fitted, np.ndarray]]:
-        by_size, pieces = defaultdict(list), []
-        for group, size in enumerate(rows.sizes.tolist()):
-            by_size[size].append(group)
-        for size, listed in by_size.items():
-            if size * len(matrix) > MOST_VALUES:
-                continue
-            groups = np.array(listed)
+        pieces = []
+        for size, groups in _stacks(rows.sizes, len(matrix)):
             taken = rows.starts[groups, None] + np.arange(size)
             stack = matrix.take(taken, axis=1).transpose(1, 0, 2)  # indexing would scatter a column's rows
             attributes, is_sure = linear_solvers.solve(_steps(self.estimator), stack, y[taken])
@@ -165,5 +172,5 @@ class Learner(array_fit.Learner):
 
     @cached_property
     def _any_fit(self) -> object:
-        made_up = np.random.default_rng(0).normal(size=(len(self.features) + 8, len(self.features)))
+        made_up = np.random.default_rng(0).normal(size=(8, len(self.features)))
         return clone(self.estimator).fit(pd.DataFrame(made_up, columns=self.features), made_up[:, 0])

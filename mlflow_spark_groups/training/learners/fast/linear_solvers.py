@@ -65,16 +65,20 @@ SCALERS: dict[type, Callable[[Any, np.ndarray, np.ndarray], tuple[Fit, np.ndarra
 
 
 def _ridge(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[Fit, np.ndarray]:
-    features = X.shape[1]
-    gram = X @ X.transpose(0, 2, 1) + model.alpha * np.eye(features)
+    # The system has an unknown per feature or per row, whichever are fewer, so it is never larger than X.
+    is_wide, transposed = X.shape[1] > X.shape[2], X.transpose(0, 2, 1)
+    identity = np.eye(min(X.shape[1:]))
+    gram = (transposed @ X if is_wide else X @ transposed) + model.alpha * identity
     is_sure = np.linalg.norm(gram, axis=(1, 2)) < WORST_CONDITION * model.alpha  # above the top eigenvalue
     # With more rows than features, scikit-learn's Cholesky factors do not mind the columns' scales.
-    if features <= X.shape[2] and not is_sure.all():
+    if not is_wide and not is_sure.all():
         norms = np.sqrt(np.diagonal(gram[~is_sure], axis1=1, axis2=2))
         spectrum = np.linalg.eigvalsh(gram[~is_sure] / norms[:, :, None] / norms[:, None, :])
         is_sure[~is_sure] = spectrum[:, -1] < WORST_CONDITION * spectrum[:, 0]
-    gram[~is_sure] = np.eye(features)
-    return {"coef_": np.linalg.solve(gram, X @ y[:, :, None])[:, :, 0]}, is_sure
+    gram[~is_sure] = identity
+    y = y[:, :, None]
+    weights = X @ np.linalg.solve(gram, y) if is_wide else np.linalg.solve(gram, X @ y)
+    return {"coef_": weights[:, :, 0]}, is_sure
 
 
 def _least_squares(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[Fit, np.ndarray]:
