@@ -50,13 +50,15 @@ class Sheet:
 
     def typed(self, parsers: dict[str, Parser]) -> pa.Table:
         """The table, with each named column of text replaced by what its parser gives."""
-        names = [name for name in parsers if name in self.untyped]
+        untyped = set(self.untyped)
+        names = [name for name in parsers if name in untyped]
         numeric = (self.number, self.integer, self.number_or_text, self.label)
         self._mark = self.decimal or self._decimal_mark([name for name in names if parsers[name] in numeric])
-        table = self.table
-        for name in names:
-            table = table.set_column(table.column_names.index(name), name, parsers[name](name))
-        return table
+        if not names:
+            return self.table
+        # Replacing the columns one by one would copy the schema each time.
+        columns = dict(zip(self.table.column_names, self.table.columns, strict=True))
+        return pa.table(columns | {name: parsers[name](name) for name in names})
 
     def parser_for(self, column: Column) -> Parser:
         """The parser that gives a feature or a target the type that it had in training."""

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.cli import limits
 from mlflow_spark_groups.cli.cells import Parser, Sheet
 from mlflow_spark_groups.cli.options import CsvFormat
 from mlflow_spark_groups.compiled.layout import unflatten
@@ -32,6 +34,7 @@ from mlflow_spark_groups.storage.store import Store
 PARQUET = (".parquet", ".pq")
 HEADER_WITHIN = 50  # rows
 BATCH_ROWS = 500  # held as Python strings at a time
+SEPARATORS = ",;\t|"
 STAND_IN = "\x1f"  # for a separator of several characters, which the csv module does not take
 
 
@@ -84,7 +87,11 @@ def _local_copy(uri: str, scratch: Path) -> Path:
     if not re.match(r"[a-z][a-z0-9-]+:/", uri):
         if not Path(uri).exists():
             raise MissingFileError(f"There is no file or folder {Path(uri).absolute()}. Check the path.")
-        return Path(uri)
+        if Path(uri).is_file() or Path(uri).is_dir():
+            return Path(uri)
+        with open(uri, "rb") as pipe, open(copy := scratch / Path(uri).name, "wb") as file:
+            shutil.copyfileobj(pipe, file)  # it is measured and then read, and a pipe gives its bytes once
+        return copy
     folder, _, name = uri.rpartition("/")
     store = Store(folder)
     for each in [name] if name else store.list():
@@ -119,9 +126,11 @@ def _read_parquet(uri: str, path: Path) -> Sheet:
             raise InputError(f"{uri} holds no Parquet file. Name a file, or a folder that has some.")
         # Left to itself, Arrow takes the first file's schema, and reads the folder "store=007" as the number 7.
         schemas = [fragment.physical_schema for fragment in found.get_fragments()]
-        in_folders = pa.schema(
-            {name: pa.string() for name in found.schema.names if name not in schemas[0].names}
-        )
+        in_files = set(chain.from_iterable(schema.names for schema in schemas))
+        limits.check_columns(uri, len(in_files))
+        in_first = set(schemas[0].names)
+        in_folders = pa.schema({name: pa.string() for name in found.schema.names if name not in in_first})
+        limits.check_parquet(uri, found.files, len(in_files.union(in_folders.names)))
         _require_columns(uri, schemas[0].names, [])
         schema = _union(uri, [*schemas, in_folders])
         found = ds.dataset(path, schema, partitioning=ds.partitioning(in_folders, flavor="hive"))
@@ -150,9 +159,12 @@ def _union(uri: str, schemas: list[pa.Schema]) -> pa.Schema:
 
 def _read_csv(uri: str, path: Path, needed: Sequence[str], csv_format: CsvFormat) -> Sheet:
     """The named columns under the header, as text."""
-    text, stated = _decode(uri, path, csv_format.encoding), (csv_format.delimiter or "").replace(r"\t", "\t")
+    stated = (csv_format.delimiter or "").replace(r"\t", "\t")
+    with _unpacked(path) as stream:
+        limits.check_csv(uri, stream, stated.encode()[-1:] or SEPARATORS.encode())
+    text = _decode(uri, path, csv_format.encoding)
     text, delimiters = (text.replace(stated, STAND_IN), STAND_IN) if len(stated) > 1 else (text, stated)
-    names, header_row, delimiter = _find_header(uri, text[: 1 << 22], delimiters or ",;\t|", needed)
+    names, header_row, delimiter = _find_header(uri, text[: 1 << 22], delimiters or SEPARATORS, needed)
     named = [i for i, name in enumerate(names) if name]  # pandas and R write their row index without a name
     schema, width = pa.schema({names[i]: pa.string() for i in named}), named[-1] + 1
 
@@ -166,7 +178,7 @@ def _read_csv(uri: str, path: Path, needed: Sequence[str], csv_format: CsvFormat
         for number, row in enumerate(batch, len(batches) * BATCH_ROWS + 1):
             if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                 raise InputError(
-                    f"Data row {number} of {uri} has {len(row)} cells, {row}, and the header has {width}. "
+                    f"Data row {number} of {uri} has {len(row)} cells, [{_listing(row)}], and the header has {width}. "
                     "Mend or delete the row, and put quotes around any cell that holds the separator."
                 )
         columns = list(zip(*batch, strict=False))
@@ -189,6 +201,7 @@ def _find_header(uri: str, text: str, delimiters: str, needed: Sequence[str]) ->
     if not rows:
         raise InputError(f"{uri} is empty. It needs a header row with {_listing(needed)}, then data.")
     names, at, delimiter = max(rows, key=lambda row: (len(set(needed) & set(row[0])), -row[1], len(row[0])))
+    limits.check_columns(uri, len(names))
     if len(names) == 1 and not set(needed) <= set(names):
         raise InputError(
             f"{uri} reads as one column, starting with {names[0][:80]!r}, and needs {_listing(needed)}. "
@@ -198,9 +211,13 @@ def _find_header(uri: str, text: str, delimiters: str, needed: Sequence[str]) ->
     return names, at, delimiter
 
 
+def _unpacked(path: Path) -> pa.NativeFile:
+    return pa.input_stream(path.open("rb"), {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower()))
+
+
 def _decode(uri: str, path: Path, encoding: str) -> str:
-    with path.open("rb") as file:
-        data = pa.input_stream(file, {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower())).read()
+    with _unpacked(path) as stream:
+        data = stream.read()
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -219,6 +236,8 @@ def _rows(uri: str, text: str, delimiter: str, strict: bool) -> Iterator[list[st
     try:
         for row in reader:
             done = reader.line_num
+            if strict and len(row) > limits.MOST_COLUMNS:
+                limits.check_columns(f"Line {done} of {uri}", len(row))
             if "".join(row).strip():
                 yield row
     except csv.Error as error:
@@ -239,11 +258,12 @@ def _as_needed(names: list[str], needed: Sequence[str]) -> list[str]:
 
 
 def _require_columns(uri: str, names: Sequence[str], needed: Sequence[str]) -> None:
-    if missing := [name for name in needed if name not in names]:
+    counts = Counter(names)
+    if missing := [name for name in needed if name not in counts]:
         raise InputError(
             f"{uri} has no column {_listing(missing)}. Its columns are {_listing(names)}. Rename one, or name another."
         )
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise InputError(f"{uri} has more than one column named {_listing(repeated)}. Rename or delete one.")
 
 

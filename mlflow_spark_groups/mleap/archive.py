@@ -5,22 +5,31 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from mlflow_spark_groups.compiled.program import NotCompilable
+from mlflow_spark_groups.pack.sizes import json_items
 
 MOST_BYTES = 2**29  # zipped or unpacked
 MOST_FILES = 2**17
+# Parsed JSON takes many times its text. Trees become arrays a piece at a time, and the rest is held as parsed.
+LONGEST_JSON = 2**27  # bytes that are parsed at once
+MOST_ITEMS = 2**23  # values and keys outside the trees, and in one piece of a tree
+MOST_TREE_ITEMS = 2**26
+_PIECE = 2**20  # bytes
+
+
+def _require(what: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise NotCompilable(f"{what} {count:,} {unit}, and the limit is {limit:,}")
 
 
 def check_size(size: int, files: int = 1) -> None:
-    if size > MOST_BYTES:
-        raise NotCompilable(f"it takes {size:,} bytes, and the limit is {MOST_BYTES:,}")
-    if files > MOST_FILES:
-        raise NotCompilable(f"it has {files:,} files, and the limit is {MOST_FILES:,}")
+    _require("it takes", size, "bytes", MOST_BYTES)
+    _require("it has", files, "files", MOST_FILES)
 
 
 class Archive:
@@ -29,9 +38,12 @@ class Archive:
     def __init__(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
         check_size(sum(sizes.values()), len(sizes))
         self._sizes, self._unread, self._read = sizes, set(sizes), read
+        self._items = self._tree_items = 0
 
     @classmethod
     def unzip(cls, data: bytes) -> Archive:
+        # Each entry of a zip's directory starts with these bytes, and opening it makes an object for each.
+        _require("it has", data.count(b"PK\x01\x02"), "files and folders", 2 * MOST_FILES)
         file = zipfile.ZipFile(io.BytesIO(data))
         members = {info.filename.lstrip("/"): info for info in file.infolist() if not info.is_dir()}
         if any(info.compress_type > zipfile.ZIP_DEFLATED or info.flag_bits & 1 for info in members.values()):
@@ -43,14 +55,35 @@ class Archive:
 
         return cls({name: info.file_size for name, info in members.items()}, read)
 
-    def text(self, name: str) -> str:
+    def json(self, name: str) -> Any:
+        _require(f"{name!r} takes", self._sizes.get(name, 0), "bytes", LONGEST_JSON)
+        return self.parse(name, self._take(name))
+
+    def parse(self, name: str, data: bytes) -> Any:
+        """JSON from the file ``name``, which counts towards the bundle's limit."""
+        self._items += json_items(data)
+        _require(f"with {name!r} it has", self._items, "JSON values and keys", MOST_ITEMS)
+        return json.loads(data.decode())
+
+    def json_lines(self, name: str) -> Iterator[Any]:
+        """The value on each line of a tree's file."""
+        data = self._take(name)
+        self._tree_items += json_items(data)
+        _require(f"with {name!r} its trees have", self._tree_items, "JSON values and keys", MOST_TREE_ITEMS)
+        file = io.BytesIO(data)
+        while piece := file.read(_PIECE) + file.readline(LONGEST_JSON):
+            _require(f"a line of {name!r} takes at least", len(piece), "bytes", LONGEST_JSON)
+            if len(piece) > MOST_ITEMS:
+                _require(
+                    f"a line of {name!r} has about", json_items(piece), "JSON values and keys", MOST_ITEMS
+                )
+            yield from json.loads("[" + piece.strip().replace(b"\n", b",").decode() + "]")
+
+    def _take(self, name: str) -> bytes:
         if name not in self._unread:
             raise NotCompilable(f"it {'refers twice to' if name in self._sizes else 'has no file'} {name!r}")
         self._unread.remove(name)
-        return self._read(name).decode()
-
-    def json(self, name: str) -> Any:
-        return json.loads(self.text(name))
+        return self._read(name)
 
 
 def zipped(files: Mapping[str, str]) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,49 +24,48 @@ class Node(NamedTuple):
 
 def _join(trees: Iterable[Iterable[Node]], features: int, leaf_width: int) -> Trees:
     """Each tree's nodes come in pre-order, left child first."""
-    nodes: list[Node] = []
-    children: list[list[int]] = []
-    sizes = []
+    # Typed arrays take a tenth of what an object per node would.
+    split_features, children, thresholds, leaves = array("q"), array("q"), array("d"), array("d")
+    sizes, categories = [], {}
     for tree in trees:
-        root, waiting = len(nodes), [(-1, 0)]
-        for node in tree:
+        root, waiting = len(thresholds), [-1]  # places in `children`, which has two for each node
+        for at, node in enumerate(tree, root):
             if not waiting:
                 raise NotCompilable("a tree has nodes after its last leaf")
-            parent, side = waiting.pop()
-            if parent >= 0:
-                children[parent][side] = len(nodes) - root
+            if (place := waiting.pop()) >= 0:
+                children[place] = at - root
+            if node.feature >= features:
+                raise NotCompilable(f"a tree splits on feature {node.feature}, and there are only {features}")
             if node.feature >= 0:
                 first = 0 if node.members_go_left else 1  # a program's categories always go left
-                waiting += (len(nodes), 1 - first), (len(nodes), first)
+                waiting += 2 * at + 1 - first, 2 * at + first
             elif len(node.values) != leaf_width:
                 raise NotCompilable(f"a leaf has {len(node.values)} values, not {leaf_width}")
-            nodes.append(node)
-            children.append([-1, -1])
+            if node.categories is not None:
+                categories[at] = np.array(node.categories, np.float64)
+            split_features.append(node.feature)
+            thresholds.append(node.threshold)
+            leaves.extend(node.values)
+            children.extend((-1, -1))
         if waiting:
             raise NotCompilable("a tree ends before its last leaf")
-        sizes.append(len(nodes) - root)
-    if not nodes:
+        sizes.append(len(thresholds) - root)
+    if not sizes:
         raise NotCompilable("there are no trees")
-    feature = np.array([node.feature for node in nodes], np.int64)
-    if feature.max() >= features:
-        raise NotCompilable(f"a tree splits on feature {feature.max()}, and there are only {features}")
-    values = np.zeros((len(nodes), leaf_width))
-    values[feature < 0] = [node.values for node in nodes if node.feature < 0]
-    left, right = np.array(children).T
+    feature = np.array(split_features, np.int64)
+    values = np.zeros((len(feature), leaf_width))
+    values[feature < 0] = np.frombuffer(leaves).reshape(-1, leaf_width)
+    left, right = np.array(children, np.int64).reshape(-1, 2).T
     return Trees(
         sizes=np.array(sizes),
         outputs=np.zeros(len(sizes), np.int64),
         feature=feature,
-        threshold=np.array([node.threshold for node in nodes], np.float64),
+        threshold=np.array(thresholds),
         left=left,
         right=right,
-        missing_left=np.zeros(len(nodes), bool),
+        missing_left=np.zeros(len(feature), bool),
         values=values,
-        categories={
-            at: np.array(node.categories, np.float64)
-            for at, node in enumerate(nodes)
-            if node.categories is not None
-        },
+        categories=categories,
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -255,7 +254,7 @@ def _is_identity(weights: np.ndarray) -> bool:
 
 
 def _nodes(archive: Archive, folder: str) -> Iterator[forests.Node]:
-    for line in json.loads(f"[{','.join(archive.text(f'{folder}/tree.json').strip().splitlines())}]"):
+    for line in archive.json_lines(f"{folder}/tree.json"):
         if line["type"] == "leaf":
             yield forests.Node([double(value) for value in line["values"]])
             continue

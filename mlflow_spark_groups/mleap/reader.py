@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -42,9 +41,9 @@ def _read(archive: Archive) -> Bundle:
     bundle = stage_compiler.link(list(_stages(archive, "root", 0)))
     meta = Attributes({"attributes": info.get("meta")})
     if refusals := meta.text("refusals"):
-        bundle = with_refusals(bundle, json.loads(refusals))
+        bundle = with_refusals(bundle, archive.parse("bundle.json", refusals.encode()))
     if classes := meta.text("classes"):
-        head = stage_compiler.relabel(bundle.program.head, json.loads(classes))
+        head = stage_compiler.relabel(bundle.program.head, archive.parse("bundle.json", classes.encode()))
         return Bundle(replace(bundle.program, head=head), bundle.columns)
     return bundle
 

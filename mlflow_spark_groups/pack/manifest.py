@@ -10,8 +10,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from mlflow_spark_groups.columns.column import Column, parts_of
-from mlflow_spark_groups.errors import DamagedPackError
+from mlflow_spark_groups.errors import DamagedPackError, InputError
 from mlflow_spark_groups.pack.old.columns import upgrade
+from mlflow_spark_groups.pack.sizes import json_items
 
 FORMAT = 2  # that this release writes; it reads every earlier one
 MANIFEST = "manifest.json"
@@ -23,6 +24,9 @@ SHARDS = "shards"
 WIDENED = "widened"  # a shard's column: the integer columns that a model was fitted on as floats, in JSON
 CHUNK = 1 << 17  # bytes under one checksum
 DIGEST = 32  # hexadecimal digits of a checksum
+LONGEST_MANIFEST = 1 << 29  # bytes; a GiB of shards takes about 280 kB
+MOST_ITEMS = 1 << 23  # JSON values and keys in a manifest
+MOST_GROUPS = 50_000_000  # with fallbacks
 _FILE_NAME = re.compile(r"([\w-]+/)?[\w-]+\.\w+")  # which cannot lead out of the pack
 T = TypeVar("T")
 
@@ -112,11 +116,31 @@ class Manifest:
     def file(self, name: str) -> File | None:
         return next((file for file in self.files if file.name == name), None)
 
+    @property
+    def group_rows(self) -> int:
+        """The rows of the groups table."""
+        return sum(self.counts[part] for part in ("ok", "failed", "rejected", "fallbacks"))
+
     def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self), separators=(",", ":")).encode()
+        data = json.dumps(asdict(self), separators=(",", ":")).encode()
+        if fault := _json_fault(data) or self._fault():
+            raise InputError(f"This pack's manifest {fault}. Divide the groups among several packs.")
+        return data
+
+    def _fault(self) -> str | None:
+        for file in self.all_files:
+            if not _FILE_NAME.fullmatch(file.name):
+                return f"lists {file.name!r}, which cannot be a file of a pack"
+            if len(file.digests) != -(-file.size // CHUNK) * DIGEST:
+                return f"gives {file.name} {file.size:,} bytes and {len(file.digests) // DIGEST:,} checksums"
+        if self.group_rows > MOST_GROUPS:
+            return f"counts {self.group_rows:,} groups and fallbacks, and the limit is {MOST_GROUPS:,}"
+        return None
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> Manifest:
+        if fault := _json_fault(data):
+            raise DamagedPackError(f"{MANIFEST} of {where} {fault}. Restore the pack.")
         try:
             found = json.loads(data)
             require_known_format(found["format"], where)
@@ -133,16 +157,22 @@ class Manifest:
             for part in found.keys() & {"files", "shards", "records"}:
                 found[part] = [_with_known_fields(File, file) for file in found[part]]
             manifest = _with_known_fields(cls, found | {"spec": _with_known_fields(Spec, spec)})
-            foreign = [file.name for file in manifest.all_files if not _FILE_NAME.fullmatch(file.name)]
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            fault = manifest._fault()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedPackError(
                 f"{MANIFEST} of {where} is not a manifest ({error!r}). Restore it."
             ) from error
-        if foreign:
-            raise DamagedPackError(
-                f"{MANIFEST} of {where} lists {foreign[0]!r}, which cannot be a file of a pack. Restore the pack."
-            )
+        if fault:
+            raise DamagedPackError(f"{MANIFEST} of {where} {fault}. Restore the pack.")
         return manifest
+
+
+def _json_fault(data: bytes) -> str | None:
+    if len(data) > LONGEST_MANIFEST:
+        return f"is larger than the limit of {LONGEST_MANIFEST:,} bytes"
+    if (items := json_items(data)) > MOST_ITEMS:
+        return f"has {items:,} JSON values and keys, and the limit is {MOST_ITEMS:,}"
+    return None
 
 
 def _with_known_fields(kind: type[T], given: dict[str, Any]) -> T:

@@ -19,7 +19,17 @@ from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names
-from mlflow_spark_groups.pack.manifest import MANIFEST, SHARDS, WIDENED, File, Manifest, digest
+from mlflow_spark_groups.pack.manifest import (
+    GROUPS,
+    LONGEST_MANIFEST,
+    MANIFEST,
+    SHARDS,
+    WIDENED,
+    File,
+    Manifest,
+    digest,
+)
+from mlflow_spark_groups.pack.sizes import parquet_bytes
 from mlflow_spark_groups.storage.store import Store
 
 T = TypeVar("T")
@@ -31,13 +41,12 @@ _BYTES_PER_KEY_COLUMN = 100  # in the index or a page's dict, roughly
 
 def read_manifest(store: Store, checksum: str) -> Manifest:
     try:
-        data = store.get(MANIFEST)
+        data = store.read(MANIFEST, 0, LONGEST_MANIFEST + 1)
     except MissingFileError as error:
         raise DamagedFileError(MANIFEST, str(store), "is missing") from error
-    manifest = Manifest.parse(data, str(store))
-    if digest(data) != checksum:
+    if len(data) <= LONGEST_MANIFEST and digest(data) != checksum:  # `parse` refuses a longer one
         raise DamagedFileError(MANIFEST, str(store), "does not match the checksum in MLmodel")
-    return manifest
+    return Manifest.parse(data, str(store))
 
 
 class Pack:
@@ -85,6 +94,7 @@ class Pack:
 
         def footer() -> tuple[pq.FileMetaData, int]:
             metadata = pq.read_metadata(source)
+            self._check_rows(file, metadata)
             return metadata, 10 * metadata.serialized_size
 
         try:
@@ -92,6 +102,7 @@ class Pack:
             reader = pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
             if block is None:
                 source.fetch(0, file.size)
+                self._check_bytes(file, source, metadata, columns)
                 return reader.read(columns, use_threads=False)
             if self.store.local_path is None:
                 source.fetch(*_span(metadata.row_group(block), columns))
@@ -100,6 +111,25 @@ class Pack:
             raise DamagedFileError(
                 file.name, str(self.store), f"is not a table of a pack ({error})"
             ) from error
+
+    def _check_rows(self, file: File, metadata: pq.FileMetaData) -> None:
+        rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        if file.blocks and rows != file.blocks:
+            raise DamagedFileError(file.name, str(self.store), "has other blocks than the manifest says")
+        if file.name == GROUPS and sum(rows) != (expected := self.manifest.group_rows):
+            reason = f"has {sum(rows):,} rows where the manifest says {expected:,}"
+            raise DamagedFileError(file.name, str(self.store), reason)
+
+    def _check_bytes(
+        self, file: File, source: VerifiedFile, metadata: pq.FileMetaData, columns: Sequence[str] | None
+    ) -> None:
+        limit = cache.megabytes("TABLE", 16384)
+        if (size := parquet_bytes(source, metadata, limit, columns)) > limit:
+            raise DamagedPackError(
+                f"{file.name} of the pack at {self.store} takes at least {-(-size >> 20):,} MB in memory, and the "
+                f"limit is {limit >> 20:,} MB. Restore the file or, if the table is that large, raise "
+                "MLFLOW_SPARK_GROUPS_TABLE_MB."
+            )
 
     # Keys
 
@@ -194,10 +224,7 @@ class Pack:
                 f"The groups table at {self.store} points past the last shard. Restore the pack."
             )
         shard, row_group = self._blocks[block]
-        table = self._read(shard, row_group, columns)
-        if len(table) != shard.blocks[row_group]:
-            raise DamagedFileError(shard.name, str(self.store), "has other blocks than the manifest says")
-        return table
+        return self._read(shard, row_group, columns)
 
     def block(self, block: int) -> pa.Table:
         return self.cached(("block", block), lambda: (table := self.read_block(block), table.nbytes))

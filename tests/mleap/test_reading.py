@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.mleap import archive
+from mlflow_spark_groups.pack.sizes import json_items
 from tests.mleap.cases import assert_same, assert_scores_like_spark
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "data" / "mleap"
@@ -136,6 +137,45 @@ def test_sizes_past_the_limit_are_refused_before_they_are_read(tmp_path):
     os.truncate(tmp_path / "a.zip", 2**30)
     with pytest.raises(sg.GroupsError, match="larger than the limit"):
         sg.load_mleap(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize(
+    ("member", "start", "unit", "count", "reason"),
+    [
+        ("bundle.json", "[", "[],", 5_000_000, "with 'bundle.json' it has 10,000,001 JSON values and keys"),
+        ("root/model.json", "", " ", 2**27 + 1, "model.json' takes 134,217,729 bytes"),
+        ("tree.json", "[", "[],", 5_000_000, "a line of .*tree.json' has about 10,000,001 JSON values"),
+        ("tree.json", "", "[],\n", 2**25 + 1, "tree.json' its trees have 67,108,866 JSON values and keys"),
+    ],
+)
+def test_json_past_a_limit_is_refused_before_it_is_parsed(tmp_path, member, start, unit, count, reason):
+    files = files_of("tree")
+    name = next(name for name in files if name.endswith(member))
+    with pytest.raises(sg.GroupsError, match=f"{reason}.*, and the limit is"):
+        load(tmp_path, files | {name: start + unit * count})  # parsing would call it damaged
+
+
+def test_the_limits_count_all_files_together(tmp_path, monkeypatch):
+    files = files_of("forest")
+    monkeypatch.setattr(
+        archive,
+        "MOST_ITEMS",
+        max(json_items(text.encode()) for name, text in files.items() if "tree.json" not in name),
+    )
+    with pytest.raises(sg.GroupsError, match="with .* it has .* JSON values"):
+        load(tmp_path, files)
+    monkeypatch.setattr(archive, "MOST_FILES", 2)
+    monkeypatch.setattr(archive, "zipfile", None)
+    with pytest.raises(sg.GroupsError, match=f"it has {len(files)} files and folders, and the limit is 4"):
+        load(tmp_path, (tmp_path / "a.zip").read_bytes())
+
+
+def test_a_tree_read_in_pieces_is_the_same_tree(tmp_path, monkeypatch):
+    frame = pd.read_parquet(RECORDED / "forest.parquet")
+    expected = sg.load_mleap(RECORDED / "forest.zip").predict(frame)
+    monkeypatch.setattr(archive, "_PIECE", 100)
+    files = {name: text.replace("\n", "\r\n") for name, text in files_of("forest").items()}
+    np.testing.assert_array_equal(load(tmp_path, files).predict(frame), expected)
 
 
 def test_pipelines_nested_past_the_limit_are_refused(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
@@ -18,8 +19,8 @@ from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.pack import cache, shards
-from mlflow_spark_groups.pack.manifest import digest
+from mlflow_spark_groups.pack import cache, manifest, reader, shards
+from mlflow_spark_groups.pack.manifest import MANIFEST, File, digest
 from mlflow_spark_groups.storage.store import Store
 from tests.support.data import assert_close, fit_each, predict_each, sales, saved
 
@@ -125,6 +126,66 @@ def test_a_manifest_cannot_point_outside_its_pack(pack, name):
         sg.load_model(pack)
 
 
+def test_a_manifest_is_measured_and_checked_before_it_is_parsed(pack, monkeypatch):
+    monkeypatch.setattr(manifest, "MOST_ITEMS", 1000)
+    rewrite_manifest(pack, lambda found: found.update(padding=[[]] * 1000))
+    monkeypatch.setattr(manifest, "json", None)  # parsing would raise another error
+    with pytest.raises(sg.GroupsError, match=r"manifest.json .* 2,\d+ JSON values and keys.* limit is 1,000"):
+        sg.load_model(pack)
+    (pack / MANIFEST).write_bytes(b"[" + b"[]," * 1000 + b"[]]")
+    with pytest.raises(sg.GroupsError, match="manifest.json .* does not match the checksum"):
+        sg.load_model(pack)
+    for module in (manifest, reader):
+        monkeypatch.setattr(module, "LONGEST_MANIFEST", 2000)
+    with pytest.raises(sg.GroupsError, match="manifest.json .* larger than the limit of 2,000 bytes"):
+        sg.load_model(pack)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda found: found["files"][0].update(size=10**15), "1,000,000,000,000,000 bytes and 1 checksums"),
+        (lambda found: found["counts"].update(ok=200_000_000), "200,000,000 groups .* limit is 50,000,000"),
+        (lambda found: found["shards"][0]["blocks"].append(1), "has other blocks than the manifest says"),
+    ],
+)
+def test_sizes_in_a_manifest_are_not_taken_on_trust(pack, change, reason):
+    rewrite_manifest(pack, change)
+    with pytest.raises(sg.GroupsError, match=reason):
+        sg.load_model(pack).predict(DATA)
+
+
+def rewrite_groups(pack, change):
+    path = pack / "groups.parquet"
+    pq.write_table(change(pq.read_table(path)), path)
+    listed = asdict(File.of(path.name, path.read_bytes()))
+    rewrite_manifest(pack, lambda found: found["files"][0].update(listed))
+
+
+def test_a_groups_table_with_other_rows_is_refused_by_its_footer(pack, monkeypatch):
+    rewrite_groups(pack, lambda table: table.take(np.zeros(100_000, int)))
+    monkeypatch.delattr(pq, "ParquetFile")
+    with pytest.raises(sg.GroupsError, match=f"100,000 rows where the manifest says {len(MODELS)}"):
+        sg.load_model(pack).predict(DATA)
+
+
+def test_a_groups_table_is_measured_with_its_repeated_texts(pack, monkeypatch):
+    long = pa.repeat("x" * 500_000, len(MODELS))
+    rewrite_groups(pack, lambda table: table.drop_columns("error").append_column("error", long))
+    monkeypatch.setenv("MLFLOW_SPARK_GROUPS_TABLE_MB", "1")
+    opened = reader.Pack.open(Store(pack), digest((pack / MANIFEST).read_bytes()))
+    assert len(opened.groups(["key0", "status"])) == len(MODELS)
+    with pytest.raises(sg.GroupsError, match=r"groups.parquet .* \d+ MB in memory.* 1 MB.*TABLE_MB"):
+        opened.groups()
+
+
+def test_a_pack_that_would_not_open_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "MOST_GROUPS", 2)
+    with pytest.raises(sg.GroupsError, match="limit is 2. Divide the groups"):
+        saved(MODELS, tmp_path / "pack")
+    assert not (tmp_path / "pack" / "MLmodel").exists()
+
+
 def test_a_newer_format_says_to_upgrade(pack):
     rewrite_manifest(pack, lambda manifest: manifest.update(format=3))
     with pytest.raises(sg.GroupsError, match="format version 3.*Upgrade"):
@@ -184,7 +245,9 @@ def test_one_key_reads_one_block_and_a_machine_downloads_it_once(s3_bucket, tmp_
     Store(uri := f"s3://{s3_bucket}/pack").put_folder(tmp_path / "pack")
     fetched, read = [], Store.read
     monkeypatch.setattr(
-        Store, "read", lambda self, *range_: fetched.append(range_[-1]) or read(self, *range_)
+        Store,
+        "read",
+        lambda self, name, *span: fetched.append(span[1] * (name != MANIFEST)) or read(self, name, *span),
     )
 
     def in_a_new_process():
