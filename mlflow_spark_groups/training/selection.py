@@ -61,7 +61,9 @@ def select(learners: Mapping[str | None, Learner], rows: Batch, job: Job, is_fal
     error = errors[choice, every]
     status = np.where(error.astype(bool), "failed", "ok").astype(object)
     for group in np.flatnonzero(errors.astype(bool).any(axis=0) & (status == "ok")):
-        failed = [(str(n), *str(e).partition("\n")) for n, e in zip(names, errors[:, group], strict=True) if e]
+        failed = [
+            (str(n), *str(e).partition("\n")) for n, e in zip(names, errors[:, group], strict=True) if e
+        ]
         error[group] = (
             " ".join(f"Candidate {n!r} failed: {text}" for n, text, *_ in failed) + "\n" + failed[0][-1]
         )

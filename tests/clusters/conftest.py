@@ -30,9 +30,10 @@ def bare_python(folder):
 def application(folder):
     """Gives a named application's driver, which is started again if a test has killed it."""
     with standalone_cluster(folder) as master, ExitStack() as stack:
-        drivers = {}
+        drivers, recipes = {}, {}
 
-        def get(name, settings, env=None):
+        def get(name, settings=None, env=None):
+            settings, env = recipes.setdefault(name, (settings, env))
             if name not in drivers or drivers[name].process.poll() is not None:
                 settings = {"spark.cores.max": "2", "spark.executor.cores": "1"} | settings
                 wrap = partial(with_small_disk, folder=folder / "small-disk")

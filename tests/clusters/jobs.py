@@ -1,8 +1,11 @@
 """What the drivers run. No executor can import this module, so it also plays the user's own code."""
 
 import os
+import signal
 import subprocess
 import tempfile
+import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -34,6 +37,31 @@ class Homely(Ridge):
 
     def predict(self, X):
         return super().predict(X) + 1
+
+
+class Slow(Ridge):
+    """Notes each fit in ``folder``. Once nine tenths have begun, fits wait while it holds the file ``wait``."""
+
+    def __init__(self, folder=None):
+        super().__init__()
+        self.folder = folder
+
+    def fit(self, X, y):
+        is_late = len(list(Path(self.folder).glob("fit-*"))) >= 0.9 * GROUPS
+        Path(self.folder, f"fit-{uuid.uuid4()}").touch()
+        time.sleep(0.7)
+        while is_late and Path(self.folder, "wait").exists():
+            time.sleep(0.1)
+        return super().fit(X, y)
+
+
+class Deadly(Ridge):
+    """Kills its process on the group that holds the largest target."""
+
+    def fit(self, X, y):
+        if y.max() == sales().sales.max():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().fit(X, y)
 
 
 def forest():

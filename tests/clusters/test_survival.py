@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.errors import AccessError, StorageError
 from mlflow_spark_groups.storage.store import Store
+from mlflow_spark_groups.training.checkpoint import SAVE_SECONDS
 from tests.clusters import jobs
 from tests.support.clusters import can_isolate
 from tests.support.processes import wait_until
@@ -144,6 +146,41 @@ def test_a_speculative_duplicate_whose_loser_arrives_after_the_commit(bare, expe
     wait_until(lambda: hold.request.answered, "the late shard")
     (stray,) = bare.run(jobs.check, uri)
     assert stray.encode() in hold.request.body
+
+
+def test_a_driver_killed_at_nine_tenths_resumes(application, equipped, experiment_at, s3_bucket, folder):
+    experiment, checkpoint = experiment_at("spark-s3"), f"s3://{s3_bucket}/saved"
+    (notes := folder / experiment).mkdir()
+    notes.chmod(0o777)
+    (notes / "wait").touch()
+    equipped.start(jobs.train, experiment, jobs.Slow(str(notes)), checkpoint=checkpoint)
+    wait_until(lambda: len(list(notes.glob("fit-*"))) > 0.9 * jobs.GROUPS, "most of the fits")
+    time.sleep(SAVE_SECONDS + 5)
+    os.killpg(equipped.process.pid, signal.SIGKILL)
+    equipped.process.wait()
+    for file in notes.iterdir():
+        file.unlink()
+
+    uri = application("equipped").run(jobs.train, experiment, jobs.Slow(str(notes)), checkpoint=checkpoint)
+    assert 0 < len(list(notes.iterdir())) < jobs.GROUPS / 3 and not Store(checkpoint).list()
+    resumed, unbroken = (
+        sg.load_model(uri),
+        sg.load_model(application("equipped").run(jobs.train, experiment, jobs.Slow(str(notes)))),
+    )
+    assert resumed.groups.equals(unbroken.groups)
+    assert resumed.predict(jobs.sales()).tolist() == unbroken.predict(jobs.sales()).tolist()
+
+
+def test_a_group_that_kills_its_worker(bare, experiment_at):
+    groups = sg.load_model(bare.run(jobs.train, experiment_at("file"), jobs.Deadly())).groups
+    assert groups.index[groups.status == "failed"].tolist() == [
+        jobs.sales().set_index("store").sales.idxmax()
+    ]
+
+
+def test_a_checkpoint_that_executors_cannot_reach(bare, experiment_at, s3_bucket):
+    with pytest.raises(sg.GroupsError, match="An executor cannot read the checkpoint"):
+        bare.run(jobs.train, experiment_at("file"), checkpoint=f"s3://{s3_bucket}/saved")
 
 
 def test_a_killed_driver(bare, experiment_at, gcs_proxy, client):
