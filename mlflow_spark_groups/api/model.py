@@ -165,7 +165,7 @@ class GroupedModel(Mapping[Any, Any]):
         frame.insert(0, "level", levels)
         return frame
 
-    def predict(self, pdf: pd.DataFrame, *, on_unknown: str | None = None) -> Any:
+    def predict(self, pdf: pd.DataFrame, *, on_unknown: str | None = None, on_error: str = "error") -> Any:
         """Score each row with its group's model.
 
         Parameters
@@ -174,6 +174,9 @@ class GroupedModel(Mapping[Any, Any]):
             The key and feature columns, by name. Other columns are ignored.
         on_unknown : {"error", "null"}, optional
             For a key that no model answers. ``"null"`` gives NaN, or None among labels that are not floats.
+        on_error : {"error", "null"}
+            The same for a row that its model refuses. Where a model needs its whole group, all the group's
+            rows are then null.
 
         Returns
         -------
@@ -182,19 +185,22 @@ class GroupedModel(Mapping[Any, Any]):
         """
         spec = self._pack.spec
         arrays = routing.score(
-            self._pack, pdf, "predict" if spec.classes else spec.method, on_unknown
+            self._pack, pdf, "predict" if spec.classes else spec.method, on_unknown, on_error
         ).to_numpy()
         return arrays.popitem()[1] if len(arrays) == 1 else arrays
 
-    def predict_proba(self, pdf: pd.DataFrame, *, on_unknown: str | None = None) -> np.ndarray:
+    def predict_proba(
+        self, pdf: pd.DataFrame, *, on_unknown: str | None = None, on_error: str = "error"
+    ) -> np.ndarray:
         """Probabilities, with a column for each of :attr:`classes_`; 0 for a class that a group never saw."""
-        return routing.score(self._pack, pdf, PROBA, on_unknown).to_numpy().popitem()[1]
+        return routing.score(self._pack, pdf, PROBA, on_unknown, on_error).to_numpy().popitem()[1]
 
     def transform(
         self,
         df: FrameT,
         *,
         on_unknown: str | None = None,
+        on_error: str = "error",
         method: str | None = None,
         output_col: str = "prediction",
         whole_groups: bool | None = None,
@@ -206,6 +212,8 @@ class GroupedModel(Mapping[Any, Any]):
         df : Spark DataFrame, also a stream, or pandas DataFrame
             Spark rows may come back in another order.
         on_unknown : {"error", "null"}, optional
+        on_error : {"error", "null"}
+            As in :meth:`predict`.
         method : str, optional
             ``"predict_proba"`` gives an array of probabilities. The default is the pack's.
         output_col : str
@@ -216,7 +224,9 @@ class GroupedModel(Mapping[Any, Any]):
         from mlflow_spark_groups.scoring.transform import Request, transform
 
         return transform(
-            self._pack, df, Request(method or self._pack.spec.method, on_unknown, output_col, whole_groups)
+            self._pack,
+            df,
+            Request(method or self._pack.spec.method, on_unknown, on_error, output_col, whole_groups),
         )
 
 

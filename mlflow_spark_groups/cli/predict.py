@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     "-o", "--output", metavar="FILE", help="A .csv or .parquet file or URI.  [default: CSV on stdout]"
 )
 @click.option("--on-unknown", type=ON_UNKNOWN, help="What a key with no model gets.")
+@click.option("--on-error", type=ON_UNKNOWN, default="error", help="What a row that its model refuses gets.")
 @click.option("--method", help="Such as predict_proba.  [default: the pack's]")
 @click.option("--output-col", default="prediction", help="The name of the new column.")
 @csv_options

@@ -46,13 +46,13 @@ class PackAsPyfunc:
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> Any:
         try:
             with task_threads():
-                return self._predict(model_input, (params or {}).get("on_unknown"))
+                return self._predict(model_input, params or {})
         except GroupsError as error:
             if is_serving():  # the server hides the text of any other exception
                 raise MlflowException.invalid_parameter_value(str(error)) from error
             raise
 
-    def _predict(self, model_input: pd.DataFrame, on_unknown: str | None) -> Any:
+    def _predict(self, model_input: pd.DataFrame, params: Mapping[str, Any]) -> Any:
         spec = self._pack.spec
         if spec.whole_groups and self._on_spark:
             raise ScoringError(
@@ -60,11 +60,14 @@ class PackAsPyfunc:
                 "Use load_model(uri).transform(df)."
             )
         model_input = self._as_frame(model_input)
-        scores = score(self._pack, model_input, spec.method, on_unknown)
+        scores = score(
+            self._pack, model_input, spec.method, params.get("on_unknown"), params.get("on_error", "error")
+        )
         if self._on_spark and (scores.levels < 0).any() and any(v.dtype.kind != "f" for v in scores.values):
             raise ScoringError(
-                "Some rows have no model, and spark_udf would turn their missing labels into 'None' or False. "
-                "Use load_model(uri).transform(df, on_unknown='null'), which gives true nulls."
+                "Some rows have no model or were refused by it, and spark_udf would turn their missing labels into "
+                "'None' or False. Use load_model(uri).transform(df) with on_unknown='null' or on_error='null', "
+                "which gives true nulls."
             )
         arrays = scores.to_numpy()
         # MLflow's evaluator of classifiers fails on a DataFrame.

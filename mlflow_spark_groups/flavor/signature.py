@@ -43,5 +43,7 @@ def signature_of(spec: Spec) -> ModelSignature:
     return ModelSignature(
         Schema([_input(column, column.name in keys) for column in spec.inputs]),
         _output(outputs_of(spec, spec.method)),
-        ParamSchema([ParamSpec("on_unknown", "string", spec.on_unknown)]),
+        ParamSchema(
+            [ParamSpec("on_unknown", "string", spec.on_unknown), ParamSpec("on_error", "string", "error")]
+        ),
     )

@@ -8,6 +8,8 @@ from typing import Any
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.compiled import layout
+from mlflow_spark_groups.compiled.program import Link
 from mlflow_spark_groups.errors import GroupsError, ScoringError
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.pack.code import pickling, restoring
@@ -116,6 +118,16 @@ def predictor(pack: Pack, number: int) -> Predictor:
     if found.framework.pickled:  # a switch that was thrown since holds for cached models too
         pickling.require_unpickling_allowed()
     return found
+
+
+def only_votes(pack: Pack, number: int) -> bool:
+    """Whether an entry is a compiled classifier that has no probabilities."""
+    block = int(pack.block_of(number))
+    bank, slot = pack.bank(block), number - int(pack.block_starts[block])
+    if not bank.compiled[slot]:
+        return False
+    code, code_at = bank.arrays[:2]
+    return bool(code[code_at[slot] + layout.LINK] >= Link.VOTE)
 
 
 def has_own_method(pack: Pack, number: int) -> bool:

@@ -103,6 +103,8 @@ def _outputs(result: Any, rows: int) -> Answers:
 
 def _per_row(part: Any, rows: int) -> np.ndarray:
     array = np.asarray(part)
+    if rows == 1 and not array.ndim and array.dtype != object:  # squeeze() makes a scalar of one row's answer
+        return array.reshape(1)
     if array.shape[:1] != (rows,):
         raise ValueError(
             f"it gave an array of shape {array.shape} for {rows} rows; give one prediction a row"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +33,14 @@ def outputs_of(spec: Spec, method: str) -> list[Column]:
     )
 
 
-def check_on_unknown(on_unknown: Any) -> str:
-    if on_unknown not in ("error", "null"):
-        raise InputError(f"on_unknown is {on_unknown!r}. Use 'error' or 'null'.")
-    return on_unknown
+def _error_or_null(option: str, value: Any) -> str:
+    if value not in ("error", "null"):
+        raise InputError(f"{option} is {value!r}. Use 'error' or 'null'.")
+    return value
+
+
+check_on_unknown = partial(_error_or_null, "on_unknown")
+check_on_error = partial(_error_or_null, "on_error")
 
 
 def blank(output: Column, rows: int) -> np.ndarray:

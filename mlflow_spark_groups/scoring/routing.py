@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,26 +17,33 @@ from mlflow_spark_groups.columns.names import locate
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.restored import Values
 from mlflow_spark_groups.compiled.input_matrix import REFUSED
-from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError
+from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError, warn
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
-from mlflow_spark_groups.scoring import model_loading, results
+from mlflow_spark_groups.scoring import model_loading, refusals, results
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
+from mlflow_spark_groups.scoring.predictor import Predictor
 from mlflow_spark_groups.scoring.results import Scores
 
 # The kernel goes round the models with about this many rows for each, so that the inputs stay in the cache.
 ROWS_PER_VISIT = 4096
 
 
-def score(pack: Pack, frame: pd.DataFrame | pa.Table, method: str, on_unknown: str | None = None) -> Scores:
+def score(
+    pack: Pack,
+    frame: pd.DataFrame | pa.Table,
+    method: str,
+    on_unknown: str | None = None,
+    on_error: str = "error",
+) -> Scores:
     if not isinstance(frame, pd.DataFrame | pa.Table):
         raise InputError(
             f"Expected a pandas DataFrame with the columns {names(pack.spec.inputs)}, but got "
             f"{type(frame).__name__}. For a Spark DataFrame, use transform."
         )
     pack = pack.for_columns(frame.column_names if isinstance(frame, pa.Table) else frame.columns)
-    batch = _Batch(pack, frame, method)
+    batch = _Batch(pack, frame, method, results.check_on_error(on_error) == "null")
     strict = results.check_on_unknown(on_unknown or pack.spec.on_unknown) == "error"
     (rows,) = (batch.entries >= 0).nonzero()
     if strict and len(rows) < len(frame):
@@ -47,6 +54,7 @@ def score(pack: Pack, frame: pd.DataFrame | pa.Table, method: str, on_unknown: s
         rows = batch.run_kernel(rows)
     if len(rows):
         batch.run_models(rows)
+    batch.warn_of_refusals()
     return batch.scores()
 
 
@@ -71,10 +79,11 @@ def _runs(values: np.ndarray) -> np.ndarray:
 
 
 class _Batch:
-    def __init__(self, pack: Pack, frame: pd.DataFrame | pa.Table, method: str) -> None:
+    def __init__(self, pack: Pack, frame: pd.DataFrame | pa.Table, method: str, gives_nulls: bool) -> None:
         spec, count = pack.spec, len(frame)
         self.pack = pack
         self.method = method
+        self.gives_nulls = gives_nulls  # for rows that their model refuses
         self.outputs = results.outputs_of(spec, method)
         is_arrow = isinstance(frame, pa.Table)
         positions = locate(names(spec.inputs), frame.column_names if is_arrow else column_names(frame))
@@ -85,16 +94,36 @@ class _Batch:
         self.keys = [keyed.canonical(self.given[key.name], key) for key in spec.keys]
         if spec.has_predict:
             self.given |= {key.name: from_arrow(v) for key, v in zip(spec.keys, self.keys, strict=True)}
-        self.columns = Values.restore(self.given, spec.shown)
         self.entries, self.levels = pack.route(self.keys, count)
+        self.refused = np.zeros(count if gives_nulls else 0, bool)
+        self.cause = ""  # of one of the refusals
+        if gives_nulls:
+            self._set_aside_misshapen()
+        self.columns = Values.restore(self.given, spec.shown)
         # Labels are kept as positions in the pack's classes until the end.
         self.gives_labels = bool(spec.classes) and method != PROBA
         self.values = (
             [np.zeros(count)] if self.gives_labels else [results.blank(o, count) for o in self.outputs]
         )
 
+    def _set_aside_misshapen(self) -> None:
+        """Some columns of vectors become one matrix for all groups, which a single odd vector would prevent."""
+        for column in self.pack.spec.features:
+            if column.width and (column.spread or self.pack.manifest.counts["compiled"]):
+                self.given[column.name], rows = refusals.replace_misshapen(self.given[column.name], column)
+                if rows := [row for row in rows if self.entries[row] >= 0]:
+                    self.refused[rows] = True
+                    self.cause = f"Column {column.name!r} must hold vectors of {column.width} numbers."
+
+    def warn_of_refusals(self) -> None:
+        if self.cause and (count := np.count_nonzero(self.refused)):
+            warn(f"{count:,} of {len(self.refused):,} rows were refused, and are null. {self.cause}")
+
     def scores(self) -> Scores:
         values = self.values
+        if self.gives_nulls:
+            self.levels = np.where(self.refused, -1, self.levels)
+            values[0][self.refused] = 0  # what the kernel left there may be no label's position
         if self.gives_labels:
             values = [results.labels(self.pack.spec.classes, self.outputs[0])[values[0].astype(np.intp)]]
         return Scores(self.outputs, values, self.levels)
@@ -146,14 +175,11 @@ class _Batch:
         for entry, start, end in zip(
             entries.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
         ):
-            if (
-                pack.manifest.counts["compiled"]
-                and _is_compiled(pack, entry)
-                and not model_loading.has_own_method(pack, entry)
-            ):
-                self._stand_by_kernel(slice(start, end))
+            is_compiled = bool(pack.manifest.counts["compiled"]) and _is_compiled(pack, entry)
+            if is_compiled and not model_loading.has_own_method(pack, entry):
+                self._stand_by_kernel(entry, slice(start, end))
             else:
-                self._run_model(entry, slice(start, end))
+                self._run_model(entry, slice(start, end), is_compiled)
 
     def _calls(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows in the order in which models get them, and where each call starts."""
@@ -192,43 +218,74 @@ class _Batch:
     def _stacked(self) -> dict[str, Any]:
         return {name: stacked(self._columns.arrays[name], name) for name in self._shown}
 
-    def _stand_by_kernel(self, span: slice) -> None:
+    def _stand_by_kernel(self, entry: int, span: slice) -> None:
         """With no model to ask, a doubtful answer stands and a refusal is final."""
         rows = self._sorted[span]
-        if (refused := np.flatnonzero(self.status[rows] == REFUSED)).size:
+        if not (refused := np.flatnonzero(self.status[rows] == REFUSED)).size:
+            return
+        if self._lacks_method(entry):
+            raise ScoringError(f"The model of group {self._name(rows)} gives no probabilities. Call predict.")
+        if not self.cause:
             row = self._columns.frame(self._shown, span).iloc[refused[0]].to_dict()
-            raise ScoringError(
+            self.cause = (
                 f"The model of group {self._name(rows)} cannot {self.method} the row "
                 f"{row}: it does not take a missing, infinite, "
-                "unseen or wrongly typed value there. Fill or drop such rows."
+                "unseen or wrongly typed value there."
             )
+        if not self.gives_nulls:
+            raise ScoringError(f"{self.cause} {refusals.REMEDY}")
+        self.refused[rows[refused]] = True
 
-    def _run_model(self, entry: int, span: slice) -> None:
-        pack = self.pack
-        rows = self._sorted[span]
-        predictor = model_loading.predictor(self.pack, entry)
-        widened = pack.widened(entry) if self._has_whole_numbers else []
-        given: Any
+    def _lacks_method(self, entry: int) -> bool:
+        """The kernel refuses every row when it is asked for probabilities that a model does not have."""
+        return self.method == PROBA and model_loading.only_votes(self.pack, entry)
+
+    def _run_model(self, entry: int, span: slice, is_compiled: bool) -> None:
+        predictor, rows = model_loading.predictor(self.pack, entry), self._sorted[span]
+        attempt = partial(self._attempt, entry, predictor)
+        if not self.gives_nulls:
+            attempt(span)
+        elif self.pack.spec.whole_groups and not is_compiled:  # leaving a row out would change the others
+            self.refused[rows] = self.refused[rows].any() or not attempt(span)
+        else:
+            self.refused[self._sorted[refusals.refused_positions(span, attempt)]] = True
+
+    def _attempt(self, entry: int, predictor: Predictor, span: slice) -> bool:
+        """Score these rows in one call. False if the model refuses them and that is to give nulls."""
+        rows, answers = self._sorted[span], None
+        try:
+            answers = predictor(self._input(entry, predictor, span), self.method)
+            self._store(answers, predictor.classes, rows)
+        except Exception as error:
+            is_refusal = answers is None and refusals.is_refusal(error) and not self._lacks_method(entry)
+            if is_refusal and self.gives_nulls:
+                self.cause = self.cause or f"Group {self._name(rows)}: {type(error).__name__}: {error!s:.300}"
+                return False
+            if isinstance(error, GroupsError):
+                if is_refusal:
+                    error.args = (f"{error} Or pass on_error='null' to give such rows a null.",)
+                raise
+            remedy = model_loading.version_changes(self.pack) or (refusals.REMEDY if is_refusal else "")
+            raise ScoringError(
+                f"The model of group {self._name(rows)} could not score its rows: {type(error).__name__}: "
+                f"{error}\n{remedy}".strip()
+            ) from error
+        return True
+
+    def _input(
+        self, entry: int, predictor: Predictor, span: slice
+    ) -> pd.DataFrame | np.ndarray | dict[str, Any]:
+        widened = self.pack.widened(entry) if self._has_whole_numbers else []
         if (
             predictor.takes_matrix
             and not widened
             and (matrix := self._columns.matrix(self._shown)) is not None
         ):
-            given = matrix[:, span].copy().T
-        elif predictor.takes_columns:
+            return matrix[:, span].copy().T
+        if predictor.takes_columns:
             given = {name: values[span] for name, values in self._stacked.items()}
-            given |= self._columns.narrowed(given, span, ())
-        else:
-            given = self._columns.frame(self._shown, span, widened)
-        try:
-            self._store(predictor(given, self.method), predictor.classes, rows)
-        except GroupsError:
-            raise
-        except Exception as error:
-            raise ScoringError(
-                f"The model of group {self._name(rows)} could not score its rows: {type(error).__name__}: "
-                f"{error}\n{model_loading.version_changes(pack) or 'Fill or drop the rows that it does not take.'}"
-            ) from error
+            return given | self._columns.narrowed(given, span, ())
+        return self._columns.frame(self._shown, span, widened)
 
     def _name(self, rows: np.ndarray) -> str:
         return keyed.describe(self.pack.spec.keys, self.keys, int(rows[0]))

@@ -36,6 +36,7 @@ _SQL_TYPES = {"double": "double", "float": "float", "int64": "bigint", "bool": "
 class Request:
     method: str
     on_unknown: str | None
+    on_error: str
     output_col: str
     whole_groups: bool | None
 
@@ -54,7 +55,7 @@ def transform(pack: Pack, df: Any, request: Request) -> Any:
             )
     if is_spark:
         return _on_spark(pack, df, request, has_levels)
-    scores = score(pack, df, request.method, request.on_unknown)
+    scores = score(pack, df, request.method, request.on_unknown, request.on_error)
     if len(scores.outputs) == 1 and not scores.outputs[0].width:
         (prediction,) = scores.to_numpy().values()
     else:
@@ -72,6 +73,7 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> 
     spec = pack.spec
     outputs = results.outputs_of(spec, request.method)
     results.check_on_unknown(request.on_unknown or spec.on_unknown)
+    results.check_on_error(request.on_error)
     locate(names(spec.inputs), df.columns, dataframes.ignores_case(df))
     for key in spec.keys:
         keyed.canonical(pa.array([], dataframes.arrow_type(df, key.name)), key)
@@ -159,7 +161,7 @@ def _score_batches(
 ) -> Iterator[pa.Array]:
     pack = source.open()
     for table in _whole_groups(pack, batches) if whole else batches:
-        scores = score(pack, table, request.method, request.on_unknown)
+        scores = score(pack, table, request.method, request.on_unknown, request.on_error)
         if has_levels:
             yield pa.StructArray.from_arrays([scores.to_arrow(), scores.level_column()], ["value", "level"])
         else:

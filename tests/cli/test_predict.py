@@ -91,3 +91,12 @@ def test_a_packed_pipeline_gets_the_text_that_it_encodes(cli, sales):
     sales[1::2].to_csv("ones.csv", index=False)
     scored = table(cli("predict", "pack", "ones.csv"))
     np.testing.assert_allclose(scored["prediction"], expected(sales, pipeline)[1::2])
+
+
+def test_a_refused_row_gets_an_empty_prediction(cli, sales):
+    uri = train(cli)["model_uri"]
+    sales.assign(price=sales["price"].mask(sales.index == 4)).to_csv("new.csv", index=False)
+    assert "null" in cli("predict", uri, "new.csv", exit_code=1)
+    scored = table(cli("predict", uri, "new.csv", "--on-error", "null"))["prediction"]
+    assert scored[4] == ""
+    np.testing.assert_allclose(scored.drop(4).astype(float), np.delete(np.asarray(expected(sales)), 4))
