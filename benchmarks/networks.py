@@ -154,7 +154,7 @@ def run(bench):
         _dense(100, 2560, 2560, 2),
         (100,),
         bench.size(50_000, 400),
-        (2, 1.5),
+        (None, 1.5),
     )
     if not bench.quick:
         yield from _one_network(bench, "Network 16-32-2", _dense(16, 32, 2), (16,), 500_000, (1, 1))

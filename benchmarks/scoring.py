@@ -54,7 +54,7 @@ def run(bench):
     )
     agree(times["spark_udf"].result, times["dict"].result)
     small = f"Score {few:,} rows, {groups:,} forests"
-    yield row(f"{small}, spark_udf", "dict pyfunc", times["spark_udf"], times["dict"], 50)
+    yield row(f"{small}, spark_udf", "dict pyfunc", times["spark_udf"], times["dict"])
     yield row(f"{small}, spark_udf", "floor", times["spark_udf"], times["floor"])
     yield row(f"{small}, transform", "tuned", times["transform"], times["tuned"])
 

@@ -1,5 +1,7 @@
 """Training, and the bytes that it stores."""
 
+from functools import partial
+
 import mlflow
 from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.svm import SVR
@@ -48,6 +50,9 @@ def run(bench):
 
     result, times = against_tuned(bench, f"Train {groups:,} forests", df, data.forest(), 2, order_by=["t"])
     yield result
+    for name, value in (("checkpoint", bench.path("checkpoint")), ("timeout", 600)):
+        guarded = once(partial(train, df, data.forest(), order_by=["t"], **{name: value}))
+        yield row(f"{result.job}, with {name}", "ours without", guarded, times["ours"])
     recipe = once(
         lambda: peers.recipe_train(df.drop("t"), data.forest(), FEATURES, bench.folder / "recipe-forests")
     )

@@ -18,6 +18,7 @@ from mlflow_spark_groups.storage.store import Store
 
 FLAVOR_NAME = "spark_groups"
 MLMODEL = "MLmodel"
+LARGEST_MLMODEL = 16 << 20  # bytes
 
 
 def open_pack(uri: str | os.PathLike[str]) -> Pack:
@@ -32,7 +33,9 @@ def locate(uri: str | os.PathLike[str]) -> tuple[Store, str]:
         )
     store = Store(_resolve(os.fspath(uri)))
     try:
-        flavors = yaml.load(store.get(MLMODEL), getattr(yaml, "CSafeLoader", yaml.SafeLoader))["flavors"]
+        if len(text := store.read(MLMODEL, 0, LARGEST_MLMODEL + 1)) > LARGEST_MLMODEL:
+            raise DamagedPackError(f"{MLMODEL} of {store} is over {LARGEST_MLMODEL >> 20} MiB. Restore it.")
+        flavors = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["flavors"]
         if FLAVOR_NAME not in flavors:
             raise InputError(
                 f"The model at {store} has the flavors {list(flavors)}, and is no pack. Load it with its own."

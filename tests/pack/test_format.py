@@ -155,6 +155,13 @@ def test_sizes_in_a_manifest_are_not_taken_on_trust(pack, change, reason):
         sg.load_model(pack).predict(DATA)
 
 
+def test_a_huge_mlmodel_is_refused_unparsed(pack):
+    with (pack / "MLmodel").open("a") as file:
+        file.write("#" * (16 << 20))
+    with pytest.raises(sg.GroupsError, match="is over 16 MiB"):
+        sg.load_model(pack)
+
+
 def rewrite_groups(pack, change):
     path = pack / "groups.parquet"
     pq.write_table(change(pq.read_table(path)), path)

@@ -31,7 +31,8 @@ def forbidding_switch() -> str | None:
 
 
 def require_unpickling_allowed() -> None:
-    if switch := forbidding_switch():
+    scope = restoring.current_scope()
+    if not (scope and scope.is_trusted) and (switch := forbidding_switch()):
         raise ScoringError(
             f"This needs a pickle to be loaded, which runs code, and {switch} is {os.environ[switch]!r}. "
             "Set it to 'true' if you trust the model. The groups table and compiled scoring need no pickle."
@@ -134,8 +135,7 @@ def plain_dumps(obj: object) -> bytes:
 
 
 def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
-    if not ((scope := restoring.current_scope()) and scope.is_trusted):
-        require_unpickling_allowed()
+    require_unpickling_allowed()
     return restoring.Unpickler(io.BytesIO(data), buffers=buffers).load()
 
 
