@@ -47,16 +47,9 @@ class Source:
     """A pack as tasks can read it."""
 
     pack: Pack
-    copy: str | None = (
-        None  # the name under which Spark unpacks a copy, for executors that cannot reach the store
-    )
 
     def open(self) -> Pack:
-        if self.copy is None:
-            return self.pack
-        from pyspark import SparkFiles
-
-        return Pack(Store(SparkFiles.get(self.copy)), self.pack.manifest, self.pack.identity)
+        return self.pack
 
 
 class Engine(Protocol):

@@ -18,7 +18,6 @@ from mlflow_spark_groups.columns.names import locate, quoted
 from mlflow_spark_groups.engines.engine import Source
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, udfs
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import LEVEL
@@ -109,9 +108,8 @@ def _arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:
     counts, keys = pack.manifest.counts, pack.spec.keys
     uncompiled = counts["entries"] - counts["compiled"]
     # A model that did not compile is held twice: as its block, and unpickled.
-    fits = (
-        counts["unpacked_bytes"] * (3 if uncompiled else 1) <= cache.memory_limit() or counts["entries"] == 1
-    )
+    size = counts["unpacked_bytes"] * (3 if uncompiled else 1)
+    fits = counts["entries"] == 1 or pack_copies.fits_in_cache(df.sparkSession, size)
     stays = fits and not whole and uncompiled <= FEW_MODELS
     logger.info(
         "Rows are scored %s.",

@@ -39,7 +39,7 @@ _sources: weakref.WeakKeyDictionary[Any, dict[str, Source]] = weakref.WeakKeyDic
 class SentCopy(Source):
     """A pack that executors read from an archive, which Spark has unpacked into a folder named ``copy``."""
 
-    copy: str = ""
+    copy: str
 
     def open(self) -> Pack:
         return Pack(Store(_unpacked(self.copy)), self.pack.manifest, self.pack.identity)

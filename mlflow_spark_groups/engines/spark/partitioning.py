@@ -32,7 +32,8 @@ def cores(spark: SparkSession) -> int:
     from pyspark.sql import functions as F
 
     if context(spark) is None:
-        return spark.range(1 << 16).select(F.spark_partition_id()).distinct().count()
+        # Spark 3.5 counts in a NumPy integer, which its own repartition refuses.
+        return int(spark.range(1 << 16).select(F.spark_partition_id()).distinct().count())
     present = context(spark).defaultParallelism
     if str(spark.conf.get("spark.dynamicAllocation.enabled", "false")).lower() == "true":
         return max(present, 100)  # waiting tasks are what make the cluster grow
