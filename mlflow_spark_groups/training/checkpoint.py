@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import json
 import logging
+import sys
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from tqdm.auto import tqdm
 
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.engines.engine import Engine
@@ -50,6 +52,8 @@ class Checkpoint:
 
     def __init__(self, uri: str, job: Job) -> None:
         self._store, self._job = Store(uri), job
+        if self._store.local_path and self._store.local_path.is_file():
+            raise InputError(f"checkpoint is {uri!r}, which is a file. Give a folder.")
         self._prefix = f"{FOLDER}/{_label(FORMAT, job.digest, job.binary, pickling.PYTHON)}-"
         self._marker = f"{self._prefix}{uuid.uuid4().hex}.marker"  # proves that a task sees this very folder
         self._store.put(self._marker, b"1")
@@ -80,7 +84,6 @@ class Checkpoint:
         parts = engine.map_parts(saved.read_ids, pa.table({"file": range(len(names))}), pack_store, None)
         by_file = [ids for part in parts for ids in part]
         ids, firsts = np.unique(np.concatenate(by_file), return_index=True)
-        logger.info("The checkpoint has %d finished models at level %d.", len(ids), depth)
         return replace(
             saved, ids=ids, files=np.repeat(np.arange(len(names)), list(map(len, by_file)))[firsts]
         )
@@ -129,9 +132,11 @@ class Saved:
         self, engine: Engine, ids: np.ndarray, job: Job, store: Store
     ) -> list[tuple[PackBuilder, dict[str, str]]]:
         """Copy these groups into the pack. Gives builders, each with the warnings of its fits."""
+        if job.progress:
+            tqdm.write(f"Taking {len(ids):,} finished groups from the checkpoint.", sys.stderr)
         wanted = pa.table({"id": ids, "file": self.files[self.ids.searchsorted(ids)]}).sort_by("file")
         work = partial(self._restore_part, job.spec.scoring_only)
-        return engine.map_parts(work, wanted, store, "Resuming" if job.progress else None)
+        return engine.map_parts(work, wanted, store, None)
 
     def _restore_part(
         self, scoring_only: bool, wanted: pa.Table, put: Put

@@ -11,14 +11,18 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
+import sklearn
 
 from mlflow_spark_groups.engines.spark import shipping
 from mlflow_spark_groups.errors import TrainingError
@@ -38,7 +42,10 @@ class FitProcess:
     """Calls the function that ``setup`` makes, in a child that is started anew after each crash."""
 
     def __init__(self, setup: Setup, timeout: float | None) -> None:
-        self._task, self._timeout = cloudpickle.dumps(shipping.ship(partial(_answer, setup), False)), timeout
+        self._task, self._timeout = (
+            cloudpickle.dumps(shipping.ship(partial(_answer, setup, *_surroundings()), False)),
+            timeout,
+        )
         self._child: subprocess.Popen[bytes] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -76,7 +83,7 @@ class FitProcess:
     def _last_words(self, child: subprocess.Popen[bytes]) -> str:
         code = child.wait()
         if code == -signal.SIGALRM and self._timeout:
-            message = f"TimeoutError: the fit took more than the timeout of {self._timeout:g} seconds."
+            message = f"TimeoutError: the fit took longer than timeout={self._timeout:g}."
         elif code == -signal.SIGKILL:
             message = (
                 "The fit's process was killed, most likely for lack of memory. Pass max_rows, or add memory."
@@ -87,11 +94,8 @@ class FitProcess:
         self._stack.seek(0)
         lines = self._stack.read().decode(errors="replace").splitlines()
         ours = f'  File "{Path(__file__).parents[1]}{os.sep}'
-        frames = [
-            line
-            for line in lines
-            if line.startswith("  File") and not line.startswith((ours, '  File "<string>"'))
-        ]
+        inner = takewhile(lambda line: not line.endswith(f" in {_answer.__name__}"), lines)
+        frames = [line for line in inner if line.startswith("  File") and not line.startswith(ours)]
         return "\n".join(
             [message, "Traceback (most recent call last):", *reversed(frames)] if frames else [message]
         )
@@ -117,12 +121,29 @@ def serve(link_file: int, stack_file: int) -> None:
     with suppress(OSError):  # when memory runs out, Linux is to end this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    for answer in pickle.loads(link.recv_bytes())(iter(link.recv, None)):
-        link.send(answer)
+    with suppress(ConnectionError, EOFError):  # the parent has gone
+        for answer in pickle.loads(link.recv_bytes())(iter(link.recv, None)):
+            link.send(answer)
 
 
-def _answer(setup: Setup, calls: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
-    function = setup()
+def _surroundings() -> tuple[list[str], dict[str, Any], list[Any]]:
+    """The state that a fit may depend on and a new process lacks: arguments, and settings of libraries."""
+    # Filters matter only if they raise, and each would make the child import the library of its category.
+    filters = list(warnings.filters) if any(action == "error" for action, *_ in warnings.filters) else []
+    return sys.argv, {"sklearn": sklearn.get_config(), "numpy": np.geterr()}, filters
+
+
+def _answer(
+    setup: Setup,
+    argv: list[str],
+    settings: dict[str, Any],
+    filters: list[Any],
+    calls: Iterator[tuple[Any, ...]],
+) -> Iterator[Any]:
+    sys.argv, function = argv, setup()
+    sklearn.set_config(**settings["sklearn"])
+    np.seterr(**settings["numpy"])
+    warnings.filters = filters or warnings.filters
     yield "ready"
     for arguments in calls:
         try:

@@ -41,12 +41,12 @@ def judge(job: Job, records: pa.Table, gave_up: bool, has_earlier_models: bool) 
     if gave_up or len(failed) == len(records) or len(failed) > job.max_failed * len(records) + 1e-9:
         extent = "groups tried before the job gave up" if gave_up else "groups"
         advice = "Mend the cause."
-        if not gave_up and len(failed) < len(records):
+        if gave_up:
+            advice = "Mend the cause or, if other groups may fit, pass max_failed=1 to try them all."
+        elif len(failed) < len(records):
             advice = (
                 f"Mend the cause, or raise max_failed (now {job.max_failed:g}) to keep the groups that fit."
             )
-        elif len(failed) < len(records):
-            advice = "Mend the cause, or pass max_failed=1 to try every group and keep those that fit."
         commonest = Counter(failed["error"].to_pylist()).most_common(1)[0][0]
         cause = failures.exception_for(commonest)
         # A failure on an executor has no exception to chain, so its traceback is shown.

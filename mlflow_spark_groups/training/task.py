@@ -29,6 +29,7 @@ from mlflow_spark_groups.training.selection import Selection, select
 # Groups are fitted a piece at a time. Progress, checkpoints and the loss in a crash all go by pieces.
 PIECE_BYTES = 16 << 20
 PIECE_SECONDS = 2
+GUARDED_PIECE_SECONDS = 0.1  # with a checkpoint or a child process
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Task:
         self.level, self.job, self._link, self._writer = level, level.job, link, writer
         self.result = TaskResult(PackBuilder(link.put, self.job.spec.scoring_only))
         self.max_bytes = cache.megabytes("GROUP", 1024)
-        self.fit_piece, self._piece_size = level.piece_fitter(), 1
+        self.fit_piece, self._piece_size, self._piece_rows = level.piece_fitter(), 1, 0.0
         self._tried, self._all_failed = 0, True
         # If at most `max_failed` of the groups fail, this many in a row never do so by chance.
         chance = self.job.max_failed or 1e-12
@@ -122,8 +123,10 @@ class Task:
                 self._link.on_progress(len(finished), int(chunk.rows[finished].sum()))
                 due, self._all_failed = np.setdiff1d(due, finished), False
         while len(due) and not self.result.gave_up:
-            piece, due, start = due[: self._piece_size], due[self._piece_size :], time.perf_counter()
-            size = 0
+            count = max(
+                1, np.cumsum(chunk.sizes[due[: self._piece_size]]).searchsorted(self._piece_rows, "right")
+            )
+            piece, due, size, start = due[:count], due[count:], 0, time.perf_counter()
             for members, selection in self._outcomes(rows, piece):
                 records = self.store(chunk, members, selection, fingerprints[members])
                 if self._writer:
@@ -133,17 +136,20 @@ class Task:
             self._tried += len(piece)
             self.result.gave_up = self._all_failed and self._tried >= self._patience
             # Pieces grow up to their limits, and slowly while nothing but failures is seen.
-            room = min(PIECE_BYTES / size, PIECE_SECONDS / (time.perf_counter() - start))
-            self._piece_size = max(
-                1, min((2 if self._all_failed else 8) * self._piece_size, int(room * len(piece)))
-            )
+            seconds = GUARDED_PIECE_SECONDS if self._writer or self._is_isolated else PIECE_SECONDS
+            self._piece_rows = chunk.sizes[piece].sum() * seconds / (time.perf_counter() - start)
+            grown = (2 if self._all_failed else 8) * self._piece_size
+            self._piece_size = max(1, min(grown, PIECE_BYTES * len(piece) // size))
+
+    @property
+    def _is_isolated(self) -> bool:
+        return isinstance(self.fit_piece, FitProcess)
 
     def _outcomes(self, rows: Rows, members: np.ndarray) -> Iterator[tuple[np.ndarray, Selection]]:
         """A piece whose process ends is fitted again group by group, to find the one that ended it."""
         piece = rows.select(members)
         # A slice would be sent with the buffers of the whole table, and `take` copies.
-        is_sent = isinstance(self.fit_piece, FitProcess)
-        table = piece.table.take(np.arange(len(piece.table))) if is_sent else piece.table
+        table = piece.table.take(np.arange(len(piece.table))) if self._is_isolated else piece.table
         try:
             yield members, self.fit_piece(table, piece.sizes)
         except Crash as crash:

@@ -254,7 +254,9 @@ def test_one_key_reads_one_block_and_a_machine_downloads_it_once(s3_bucket, tmp_
     monkeypatch.setattr(
         Store,
         "read",
-        lambda self, name, *span: fetched.append(span[1] * (name != MANIFEST)) or read(self, name, *span),
+        lambda self, name, *span: (
+            fetched.append(span[1] * (name not in (MANIFEST, "MLmodel"))) or read(self, name, *span)
+        ),
     )
 
     def in_a_new_process():

@@ -4,9 +4,12 @@ import os
 import signal
 import sys
 import time
+import warnings
 
 import psutil
 import pytest
+import sklearn
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 
@@ -50,7 +53,7 @@ def test_crashes_fail_only_their_groups_in_local_mode(spark, tmp_path):
 
 def test_a_timeout_ends_a_fit_that_never_returns_to_python():
     df, before = sales(10), set(psutil.Process().children())
-    with pytest.warns(sg.GroupsWarning, match="store=4: TimeoutError.* 2 seconds"):
+    with pytest.warns(sg.GroupsWarning, match="store=4: TimeoutError.* timeout=2"):
         model = trained(df, ending({4: lambda: sum(range(10**15))}), timeout=2)
     assert_the_others_are_right(model, df, [4])
     assert "in fit" in model.groups.traceback[4] and set(psutil.Process().children()) <= before
@@ -65,11 +68,24 @@ def test_a_timeout_that_is_kept_changes_nothing(spark, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"timeout": 0}, {"timeout": "5s"}, {"checkpoint": True}, {"checkpoint": ""}]
+    "option", [{"timeout": 0}, {"timeout": "5s"}, {"checkpoint": True}, {"checkpoint": __file__}]
 )
 def test_bad_options_are_named(option):
     with pytest.raises(InputError, match=f"^{next(iter(option))} is"):
         trained(sales(2), Ridge(), **option)
+
+
+def test_a_timeout_keeps_the_arguments_and_settings_of_the_process(monkeypatch):
+    def fit(rows):
+        if rows.store.iloc[0] == 1:
+            warnings.warn("not converged", ConvergenceWarning, stacklevel=1)
+        return sys.argv[1], sklearn.get_config()["transform_output"]
+
+    monkeypatch.setattr(sys, "argv", ["job.py", "0.5"])
+    with sklearn.config_context(transform_output="pandas"), warnings.catch_warnings():
+        warnings.simplefilter("error", ConvergenceWarning)
+        model = trained(sales(2), fit, predict=lambda _, rows: rows.price, timeout=60, max_failed=1)
+    assert model[0] == ("0.5", "pandas") and model.groups.status.tolist() == ["ok", "failed"]
 
 
 def test_groups_with_one_cause_share_a_traceback():

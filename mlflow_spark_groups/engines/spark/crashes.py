@@ -6,6 +6,7 @@ Nothing is set apart until then, so a job without crashes pays nothing.
 from __future__ import annotations
 
 import fcntl
+import logging
 import re
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from mlflow_spark_groups.internals import workers
 RETRIES = 2
 _DEAD_WORKER = re.compile("worker exited unexpectedly|EOFException|Connection reset|Broken pipe")
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 
 def retried(action: Callable[[], T]) -> T:
@@ -32,6 +34,9 @@ def retried(action: Callable[[], T]) -> T:
         except SparkJobError as error:
             if not _DEAD_WORKER.search(str(error)):
                 raise
+            logger.warning(
+                "A Python worker died. The tasks that are left run again, with their fits set apart."
+            )
     return action()
 
 
