@@ -15,6 +15,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,15 @@ def unpack(archive: bytes) -> Path:
             os.rename(draft, folder)
         except OSError:  # another worker was first
             shutil.rmtree(draft)
+    return folder
+
+
+@cache
+def package_folder() -> Path:
+    """This package's files on disk. Imported from a zip, as ``--py-files`` supplies it, it is extracted."""
+    folder = Path(__file__).parent
+    if archive := getattr(__spec__.loader, "archive", None):
+        return unpack(Path(archive).read_bytes()) / folder.relative_to(archive)
     return folder
 
 
