@@ -143,11 +143,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         expected |= dict(others(folder, Path(scratch)))
     for pack in folder.iterdir():
-        listed = (pack / "manifest.json").read_text()  # it names the zips of code_paths, which must stay
-        for unread in ("code/*.zip", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
+        for unread in ("code/*.bz2", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
             for path in pack.glob(unread):
-                if path.name not in listed:
-                    path.unlink()
+                path.unlink()
     answers = {name: np.asarray(values).tolist() for name, values in expected.items()}
     (folder / "expected.json").write_text(
         json.dumps({"rows": ROWS.to_dict("list"), "predictions": answers}) + "\n"

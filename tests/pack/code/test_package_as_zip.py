@@ -1,5 +1,6 @@
 """The package works when it is imported from a zip, as ``spark-submit --py-files`` supplies it."""
 
+import bz2
 import os
 import shutil
 import subprocess
@@ -42,5 +43,5 @@ def test_a_pack_is_saved_and_scored(tmp_path):
 
     expected = predict_each(fit_each(df, DecisionTreeRegressor(random_state=0)), df)
     assert_close(np.load(tmp_path / "predictions.npy"), expected)
-    with zipfile.ZipFile(tmp_path / "pack" / bootstrap.PACKAGE_ARCHIVE) as shipped:
+    with bz2.open(tmp_path / "pack" / bootstrap.PACKAGE_ARCHIVE) as file, zipfile.ZipFile(file) as shipped:
         assert shipped.read(f"{package.name}/bootstrap.py") == Path(bootstrap.__file__).read_bytes()
