@@ -147,4 +147,7 @@ def test_training_gives_what_pandas_and_apply_in_pandas_give(seed, session, tmp_
         "text string",
     )
     rows = sg.load_model(sg.train(times, Recording(), group_by="store", target="y").model_uri)[1].rows_
-    assert repr([*rows.dtypes, rows["at"][0], rows.day[0]]) == seen.first().text
+    expected = seen.first().text
+    if session.version < "4":  # which gives microseconds or nanoseconds, by the release of pyarrow
+        expected = expected.replace("[us]", "[ns]")
+    assert repr([*rows.dtypes, rows["at"][0], rows.day[0]]) == expected
