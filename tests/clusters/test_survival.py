@@ -144,8 +144,10 @@ def test_a_speculative_duplicate_whose_loser_arrives_after_the_commit(bare, expe
     assert hold.request and bare.run(jobs.check, uri) == []
     hold.release.set()
     wait_until(lambda: hold.request.answered, "the late shard")
-    (stray,) = bare.run(jobs.check, uri)
-    assert stray.encode() in hold.request.body
+    shard, *later = bare.run(jobs.check, uri)
+    assert shard.encode() in hold.request.body
+    # The loser goes on to upload the shard's records, unless Spark has ended it by then.
+    assert later in ([], [shard.replace(".parquet", ".records")])
 
 
 def test_a_driver_killed_at_nine_tenths_resumes(application, equipped, experiment_at, s3_bucket, folder):
