@@ -33,6 +33,17 @@ FIELDS = {
     "not_compiled": pa.string(),
     "fingerprint": pa.int64(),
 }
+CANDIDATE = pa.struct(
+    {"candidate": pa.string(), "scores": pa.map_(pa.string(), pa.float64()), "error": pa.string()}
+)
+OPTIONAL = {  # a table has these only if some record does
+    "test_rows": pa.int64(),
+    "candidates": pa.list_(CANDIDATE),
+    "own_weight": pa.float64(),
+    "parents": pa.list_(pa.int64()),  # the entries that the model is blended with
+    "parent_weights": pa.list_(pa.float64()),
+    "half_width": pa.float64(),  # of the prediction interval
+}
 
 
 def records(columns: Sequence[Column], prefix: Sequence[pa.Array], count: int, **values: Any) -> pa.Table:
@@ -40,16 +51,22 @@ def records(columns: Sequence[Column], prefix: Sequence[pa.Array], count: int, *
     padded = [*prefix, *(pa.nulls(count, column.arrow) for column in columns[len(prefix) :])]
     table = dict(zip(key_names(len(columns)), padded, strict=True))
     values["level"] = len(prefix)
-    for name, kind in (FIELDS | {name: pa.float64() for name in values if name.startswith(METRIC)}).items():
-        value = values.get(name)
-        is_column = isinstance(value, list | np.ndarray | pa.ChunkedArray)
+    for name in FIELDS | values:
+        value, kind = values.get(name), _type_of(name)
+        is_column = isinstance(value, list | np.ndarray | pa.Array | pa.ChunkedArray)
         table[name] = pa.array(value, kind) if is_column else pa.repeat(pa.scalar(value, kind), count)
     return pa.table(table)
 
 
+def _type_of(name: str) -> pa.DataType:
+    return pa.float64() if name.startswith(METRIC) else FIELDS[name] if name in FIELDS else OPTIONAL[name]
+
+
 def replace(table: pa.Table, **columns: Any) -> pa.Table:
+    """The table with these columns, whether it had them or not."""
     for name, values in columns.items():
-        table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, FIELDS[name]))
+        at, column = table.schema.get_field_index(name), pa.array(values, _type_of(name))
+        table = table.append_column(name, column) if at < 0 else table.set_column(at, name, column)
     return table
 
 
@@ -95,4 +112,5 @@ def counts(table: pa.Table, key_count: int) -> dict[str, int]:
         "fallbacks": int((~is_group).sum()),
         "entries": int(has_model.sum()),
         "compiled": table["not_compiled"].filter(has_model).null_count,
+        "pooled": len(table) - table["parents"].null_count if "parents" in table.column_names else 0,
     }

@@ -69,6 +69,9 @@ class Spec:
     whole_groups: bool = False  # whether a row's prediction depends on the other rows of its group
     scoring_only: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # for the models' framework
+    select: str = ""  # the metric that the models were judged by, on held-out rows
+    pool: list[float] = field(default_factory=list)  # k of the weight n / (n + k), for level 1 and on
+    interval: float | None = None  # the coverage of the prediction intervals
 
     @cached_property
     def inputs(self) -> list[Column]:
@@ -101,7 +104,7 @@ class Manifest:
     shards: list[File]
     # Per column (level, then keys): its value at each page's first row, as text.
     pages: list[list[str | None]]
-    counts: dict[str, int]  # groups by status, and `fallbacks`, `entries`, `compiled`
+    counts: dict[str, int]  # groups by status, and `fallbacks`, `entries`, `compiled`, `pooled`
     libraries: dict[str, str]  # distribution -> version, for those that the pickles need
     python: str | None  # the version whose bytecode the pickles hold, if they hold any
     facts: dict[str, str]  # how the pack was made, for people

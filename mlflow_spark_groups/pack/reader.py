@@ -18,6 +18,7 @@ from mlflow_spark_groups.compiled.program_bank import PROGRAM_FIELDS, Bank
 from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault
+from mlflow_spark_groups.pack.groups_table import PAGE
 from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names
 from mlflow_spark_groups.pack.manifest import (
     GROUPS,
@@ -179,30 +180,42 @@ class Pack:
         found = self._find(prefix)
         return found and self._read(self.manifest.files[0], found[0], None).slice(found[1], 1).to_pylist()[0]
 
-    def route(self, keys: Sequence[pa.Array], count: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each key, the entry that answers and its level; both are -1 where none does."""
+    def locate(self, keys: Sequence[pa.Array], count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each key, the entry that answers, its level and its row of the groups table; -1 where none does."""
         depths = range(len(keys), -1 if self.manifest.counts["fallbacks"] else len(keys) - 1, -1)
         if keys and count <= FEW_KEYS:
             found = [
                 self._first_entry(key, depths)
                 for key in zip(*[column.to_pylist() for column in keys], strict=True)
             ]
-            entries = np.array([entry for entry, _ in found], np.int64)
-            return entries, np.array([level for _, level in found], np.int32)
-        entries, levels = np.full(count, -1), np.full(count, -1, np.int32)
+            entries, levels, rows = np.array(found, np.int64).reshape(-1, 3).T
+            return entries, levels.astype(np.int32), rows
+        rows, levels = np.full(count, -1), np.full(count, -1, np.int32)
         index, entry_of_row = self.index()
-        rows = index.match(keys, count)
+        matched = index.match(keys, count)
         for depth in reversed(depths):
-            found = entry_of_row[rows[depth]]
-            np.copyto(entries, found, where=found >= 0)
-            np.copyto(levels, depth, where=found >= 0)
-        return entries, levels
+            has_model = entry_of_row[matched[depth]] >= 0
+            np.copyto(rows, matched[depth], where=has_model)
+            np.copyto(levels, depth, where=has_model)
+        return entry_of_row[rows], levels, rows
 
-    def _first_entry(self, key: Sequence[Any], depths: range) -> tuple[int, int]:
+    def _first_entry(self, key: Sequence[Any], depths: range) -> tuple[int, int, int]:
         for depth in depths:
-            if (entry := self.entry_of(key[:depth])) >= 0:
-                return entry, depth
-        return -1, -1
+            page, row, entry = self._find(key[:depth]) or (0, 0, -1)
+            if entry >= 0:
+                return entry, depth, page * PAGE + row
+        return -1, -1, -1
+
+    def cells(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """These rows and columns of the groups table. Rows that share a page read only that page."""
+        pages = rows // PAGE if len(rows) <= FEW_KEYS else rows[:0]
+        page = int(pages[0]) if len(pages) and (pages == pages[0]).all() else None
+
+        def make() -> tuple[pa.Table, int]:
+            table = self._read(self.manifest.files[0], page, columns).combine_chunks()
+            return table, table.nbytes
+
+        return self.cached(("cells", page, *columns), make).take(rows - (page or 0) * PAGE)
 
     # Models
 

@@ -94,7 +94,7 @@ class _Batch:
         self.keys = [keyed.canonical(self.given[key.name], key) for key in spec.keys]
         if spec.has_predict:
             self.given |= {key.name: from_arrow(v) for key, v in zip(spec.keys, self.keys, strict=True)}
-        self.entries, self.levels = pack.route(self.keys, count)
+        self.entries, self.levels, self.records = pack.locate(self.keys, count)
         self.refused = np.zeros(count if gives_nulls else 0, bool)
         self.cause = ""  # of one of the refusals
         if gives_nulls:

@@ -150,7 +150,7 @@ def _keys(pack: Pack, table: pa.Table) -> list[pa.Array]:
 def _locate_batches(source: Source, batches: Iterator[pa.Table]) -> Iterator[pa.Array]:
     pack = source.open()
     for table in batches:
-        entries, _ = pack.route(_keys(pack, table), len(table))
+        entries = pack.locate(_keys(pack, table), len(table))[0]
         yield pa.array(pack.block_of(entries) << 32 | entries)
 
 
