@@ -140,16 +140,7 @@ class GroupedModel(Mapping[Any, Any]):
         """One row per group, indexed by key: its status, rows, metrics and error. Unpickles nothing."""
         depth = len(self.group_by)
         table = self._table.filter(pc.field("level") == depth)
-        frame = _to_pandas(table)
-        keys = [
-            _key_series(values, name)
-            for values, name in zip(keys_of(table, depth), self.group_by, strict=True)
-        ]
-        return (
-            frame.set_axis(pd.MultiIndex.from_arrays(keys) if depth > 1 else pd.Index(keys[0]))
-            if depth
-            else frame
-        )
+        return _to_pandas(table).set_axis(keyed.to_index(keys_of(table, depth), self.group_by))
 
     @property
     def fallbacks(self) -> pd.DataFrame:
@@ -228,11 +219,6 @@ class GroupedModel(Mapping[Any, Any]):
             df,
             Request(method or self._pack.spec.method, on_unknown, on_error, output_col, whole_groups),
         )
-
-
-def _key_series(values: pa.Array, name: str) -> pd.Series:
-    mapper = {pa.int64(): pd.Int64Dtype()}.get if values.null_count else None  # floats would blur large keys
-    return values.to_pandas(types_mapper=mapper).rename(name)
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:

@@ -144,6 +144,19 @@ def to_python(columns: Sequence[pa.Array | pa.ChunkedArray]) -> list[Any]:
     return values[0] if len(values) == 1 else list(zip(*values, strict=True))
 
 
+def to_index(columns: Sequence[pa.Array], names: Sequence[str]) -> pd.Index:
+    """Keys as the index of a table by key. A pack without key columns has one group."""
+    series = [_to_series(values).rename(name) for values, name in zip(columns, names, strict=True)]
+    if len(series) > 1:
+        return pd.MultiIndex.from_arrays(series)
+    return pd.Index(series[0]) if series else pd.RangeIndex(1)
+
+
+def _to_series(values: pa.Array) -> pd.Series:
+    mapper = {pa.int64(): pd.Int64Dtype()}.get if values.null_count else None  # floats would blur large keys
+    return values.to_pandas(types_mapper=mapper)
+
+
 def describe(columns: Sequence[Column], values: Sequence[pa.Array | pa.ChunkedArray], row: int) -> str:
     pairs = (f"{column.name}={parts[row].as_py()!r}" for column, parts in zip(columns, values, strict=False))
     return ", ".join(pairs) or "(all rows)"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,11 +74,8 @@ class Predictor:
     ) -> np.ndarray | None:
         """What is measured against the targets, as (rows, targets), or None if no output stands for them."""
         count, result = len(rows), self._call(rows, method)
-        if isinstance(result, pd.DataFrame | Mapping):
-            by_name = {str(name).lower(): name for name in result}
-            choices = [targets, *([name] for name in POINT_NAMES if len(targets) == 1)]
-            if chosen := next((c for c in choices if all(name.lower() in by_name for name in c)), None):
-                result = {name: result[by_name[name.lower()]] for name in chosen}
+        if isinstance(result, pd.DataFrame | Mapping) and (chosen := point_outputs(result, targets)):
+            result = {name: result[name] for name in chosen}
         matrix = np.column_stack(list(_outputs(result, count).values()))
         return matrix if matrix.shape[1] == len(targets) else None
 
@@ -88,6 +85,14 @@ class Predictor:
         if "predict" in self.settings:
             return self.settings["predict"](self.model, rows)
         return self.framework.predict(self.model, rows, method, self.settings)
+
+
+def point_outputs(outputs: Iterable[Any], targets: Sequence[str]) -> list[Any]:
+    """Among named outputs, those that predict the targets; none if their names do not tell."""
+    by_name = {str(name).lower(): name for name in outputs}
+    choices = [targets, *([name] for name in POINT_NAMES if len(targets) == 1)]
+    chosen: Sequence[str] = next((c for c in choices if all(name.lower() in by_name for name in c)), [])
+    return [by_name[name.lower()] for name in chosen]
 
 
 def _count(rows: pd.DataFrame | np.ndarray | dict[str, Any]) -> int:

@@ -65,17 +65,23 @@ def transform(pack: Pack, df: Any, request: Request) -> Any:
     return df.assign(**added)
 
 
-def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> DataFrame:
+def for_spark(pack: Pack, df: DataFrame) -> Pack:
+    """The pack as it scores this frame. Raises if the frame lacks a column, or has keys of another type."""
     fold = str.lower if dataframes.ignores_case(df) else str
     present = [c.name for c in pack.spec.optional_order if fold(c.name) in map(fold, df.columns)]
     pack = pack.for_columns(present)
-    spec = pack.spec
-    outputs = results.outputs_of(spec, request.method)
-    results.check_on_unknown(request.on_unknown or spec.on_unknown)
-    results.check_on_error(request.on_error)
-    locate(names(spec.inputs), df.columns, dataframes.ignores_case(df))
-    for key in spec.keys:
+    locate(names(pack.spec.inputs), df.columns, dataframes.ignores_case(df))
+    for key in pack.spec.keys:
         keyed.canonical(pa.array([], dataframes.arrow_type(df, key.name)), key)
+    return pack
+
+
+def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> DataFrame:
+    outputs = results.outputs_of(pack.spec, request.method)
+    results.check_on_unknown(request.on_unknown or pack.spec.on_unknown)
+    results.check_on_error(request.on_error)
+    pack = for_spark(pack, df)
+    spec = pack.spec
     whole = (
         bool(spec.has_predict or spec.order_by) and not df.isStreaming
         if request.whole_groups is None
@@ -88,7 +94,7 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> 
             "inside foreachBatch, or pass whole_groups=False."
         )
     source = replace(pack_copies.for_executors(df.sparkSession, pack), pack=pack)
-    arranged = df if df.isStreaming else _arrange(source, df, whole)
+    arranged = df if df.isStreaming else arrange(source, df, whole)
     task = partial(_score_batches, source, request, whole, has_levels)
     kind = _sql_type(outputs)
     kind = f"struct<value:{kind},level:int>" if has_levels else kind
@@ -100,7 +106,7 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> 
     return scored
 
 
-def _arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:
+def arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:
     """Choose the plan: score rows where they are, or first bring them to their models."""
     from pyspark.sql import functions as F
 
@@ -158,7 +164,7 @@ def _score_batches(
     source: Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Array]:
     pack = source.open()
-    for table in _whole_groups(pack, batches) if whole else batches:
+    for table in in_whole_groups(pack, batches) if whole else batches:
         scores = score(pack, table, request.method, request.on_unknown, request.on_error)
         if has_levels:
             yield pa.StructArray.from_arrays([scores.to_arrow(), scores.level_column()], ["value", "level"])
@@ -166,7 +172,7 @@ def _score_batches(
             yield scores.to_arrow()
 
 
-def _whole_groups(pack: Pack, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+def in_whole_groups(pack: Pack, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
     """The same rows, cut only where the key changes."""
     join = partial(pa.concat_tables, promote_options="permissive")  # pandas UDFs' types are inferred by batch
     waiting: list[pa.Table] = []
