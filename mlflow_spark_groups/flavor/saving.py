@@ -23,6 +23,7 @@ from mlflow.models.model import ModelInfo
 from mlflow_spark_groups import bootstrap, report
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.flavor.link import show_link
 from mlflow_spark_groups.flavor.mlmodel import FLAVOR_NAME, MLMODEL
 from mlflow_spark_groups.flavor.requirements import pins
 from mlflow_spark_groups.flavor.signature import signature_of
@@ -60,7 +61,8 @@ def save_model(
         (folder / "code").mkdir()
         (folder / "code" / f"{LOADER}.py").write_text(inspect.getsource(bootstrap), encoding="utf-8")
         (folder / bootstrap.PACKAGE_ARCHIVE).write_bytes(archives.package_archive())
-        for name, data in report.render(groups, group_by, manifest.facts).items():
+        pages = report.render(groups, group_by, manifest.facts, pack.spec.select, pack.spec.interval)
+        for name, data in pages.items():
             (folder / name).write_bytes(data)
         private.write_environment(
             folder, pins(manifest.libraries), *(arguments[name] for name in _ENVIRONMENT)
@@ -132,7 +134,9 @@ def log(model: LoggedModel, pack: Pack, groups: pa.Table, arguments: Arguments) 
     options = arguments["mlflow_options"] | {"model_id": model.model_id, "name": arguments["name"]}
     options |= {"pack": pack, "groups": groups, "arguments": arguments}
     # MLflow would try the input example on its local folder, which has no shards.
-    return Model.log(None, sys.modules[__name__], validate_serving_input=False, **options)
+    info = Model.log(None, sys.modules[__name__], validate_serving_input=False, **options)
+    show_link(model)
+    return info
 
 
 def register(info: ModelInfo, arguments: Arguments) -> ModelInfo:

@@ -1,52 +1,54 @@
 """The groups table as one HTML page and a short CSV, both of which the MLflow UI previews."""
 
-import jinja2
-import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.report.charts import charts
-from mlflow_spark_groups.report.listing import EVERY_ROW, page_data, preview_csv
-from mlflow_spark_groups.report.summary import LONGEST_TEXT, Groups, number
-
-SHOWN = 8  # rows in each of the page's short tables
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__name__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-)
-_TEMPLATES.filters |= {
-    "number": number,
-    "thousands": lambda count: "" if np.isnan(count) else f"{count:,.0f}",
-}
-_TEMPLATES.globals |= {"SHOWN": SHOWN, "LONGEST_TEXT": LONGEST_TEXT, "EVERY_ROW": EVERY_ROW}
+from mlflow_spark_groups.report.listing import EVERY_ROW, PAGE_ROWS, page_table, preview_csv
+from mlflow_spark_groups.report.pages import SHOWN, page
+from mlflow_spark_groups.report.ranking import Ranking
+from mlflow_spark_groups.report.summary import COMPARISONS, Groups
+from mlflow_spark_groups.report.verdict import findings
 
 
-def render(groups: pa.Table, keys: list[str], facts: dict[str, str]) -> dict[str, bytes]:
+def render(
+    groups: pa.Table, keys: list[str], facts: dict[str, str], select: str = "", interval: float | None = None
+) -> dict[str, bytes]:
     """Make the files that describe a pack to a person.
 
     Parameters
     ----------
     groups : pyarrow.Table
         One row per group or fallback model, in key order. Key columns are named ``key0``, ``key1``, ...
-        and metrics ``metric:<name>``, the headline one first.
+        and metrics ``metric:<name>``.
     keys : list of str
         The user's names for the key columns.
     facts : dict
         Labelled lines for the page's header.
+    select : str
+        The headline metric. By default it is the table's first.
+    interval : float, optional
+        The coverage that the prediction intervals aim at.
 
     Returns
     -------
     dict
         The bytes of ``report.html`` and ``groups.csv``, by name. Their size is bounded, whatever the pack's.
     """
-    view = Groups(groups, keys)
-    data, listed = page_data(view)
-    page = _TEMPLATES.get_template("page.html").render(
+    view = Groups(groups, keys, select)
+    ranking = Ranking(view)
+    notable = ranking.notable(PAGE_ROWS)
+    html = page(
+        "page.html",
         groups=view,
         facts=facts,
-        summary=view.summary(view.metrics[:1], SHOWN),
+        findings=findings(view, facts, interval),
+        summary=view.summary([view.headline], most_causes=0),
+        causes=view.causes(SHOWN),
         charts=charts(view),
-        worst=view.worst(view.is_group & ~np.isnan(view.score), SHOWN),
+        ranking=ranking,
+        compared=[name for kind in ("", *COMPARISONS) if (name := kind + view.headline) in view.metrics][:3],
         accepted=view.is_group & view.status["ok"],
-        data=data,
-        listed=listed,
+        listing=page_table(ranking, notable),
+        EVERY_ROW=EVERY_ROW,
     )
-    return {"report.html": page.encode(errors="replace"), "groups.csv": preview_csv(view)}
+    return {"report.html": html, "groups.csv": preview_csv(ranking, notable)}

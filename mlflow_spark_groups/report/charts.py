@@ -1,16 +1,25 @@
-"""The geometry of the report's two charts, whose size does not depend on the number of groups."""
+"""The geometry of the report's charts, whose size does not depend on the number of groups."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
-from mlflow_spark_groups.report.summary import Groups
+from mlflow_spark_groups.pack.groups_table import METRIC
+from mlflow_spark_groups.report.summary import TRAIN, Groups, better
 
 # The plot's edges, in the pixels of the SVG in templates/chart.html.
 LEFT, RIGHT, TOP, BOTTOM = 56, 444, 10, 162
 BARS = 36
 DOT = 4  # pixels; groups that fall within one dot are drawn once, darker
+# What each colour means, in the order of drawing. A group has the last that applies.
+COLOURS = {
+    "ok": "ok",
+    "carried": "carried from base",
+    "kept": "kept: its refit gave no model",
+    "rejected": "rejected",
+}
 
 
 class Axis(NamedTuple):
@@ -25,24 +34,53 @@ class Chart(NamedTuple):
     x: Axis
     y: Axis
     paths: list[tuple[str, float, str]]  # CSS class, opacity and SVG path data
+    legend: tuple[tuple[str, str], ...] = ()  # CSS class and meaning
 
 
 def charts(groups: Groups) -> Iterator[Chart]:
-    """The headline metric's histogram, and its scatter against group size, where there are scores to draw."""
-    scored = groups.is_group & np.isfinite(groups.score)
-    if scored.sum() < 2:
+    """For the headline metric, a histogram and a scatter against group size.
+
+    A base may have been measured in another way, so the groups that lack the metric get charts of their own.
+    """
+    if not groups.headline:
         return
-    scores, rejected, rows = groups.score[scored], groups.status["rejected"][scored], groups.rows[scored]
-    limits, metric = _limits(scores), groups.headline
-    left_out = {
-        "beyond the axis, drawn at its edge": ((scores < limits[0]) | (scores > limits[1])).sum(),
-        f"with no {metric}": (groups.is_group & ~scored).sum(),
-    }
-    note = "; ".join(f"{count:,} {what}" for what, count in left_out.items() if count)
-    note = f"{'Lower' if groups.lower_is_better else 'Higher'} is better. {note}{note and '.'}"
-    yield _histogram(scores, rejected, limits, metric, note)
+    colours = np.zeros(len(groups.table), np.int8)
+    for code, rows in enumerate(
+        (groups.where("origin", "carried"), groups.is_kept, groups.status["rejected"])
+    ):
+        colours[rows] = code + 1
+    # A null was never measured, whereas NaN is undefined, as r2 is on one row.
+    others = groups.is_group & pc.is_null(groups.table[METRIC + groups.headline]).to_numpy()
+    is_on_training_rows = groups.headline.startswith(TRAIN)
+    twin = groups.headline.removeprefix(TRAIN) if is_on_training_rows else TRAIN + groups.headline
+    second = groups.first_metric(others, twin)
+    elsewhere = others & np.isfinite(groups.metric(second))
+    aside = f"{elsewhere.sum():,} were measured by {second} instead" if second else ""
+    yield from _pair(groups, groups.headline, groups.is_group & ~elsewhere, colours, aside)
+    yield from _pair(groups, second, elsewhere, colours, f"these have no {groups.headline}")
+
+
+def _pair(groups: Groups, metric: str, among: np.ndarray, colours: np.ndarray, aside: str) -> Iterator[Chart]:
+    scores = groups.metric(metric)
+    scored, total = among & np.isfinite(scores), groups.is_group.sum()
+    if (count := scored.sum()) < 2:
+        return
+    scores, colours, rows = scores[scored], colours[scored], groups.rows[scored]
+    limits = _limits(scores)
+    lacking, beyond = among.sum() - count, ((scores < limits[0]) | (scores > limits[1])).sum()
+    notes = [
+        aside,
+        lacking and f"{lacking:,} have no {metric}",
+        beyond and f"{beyond:,} lie beyond the axis, drawn at its edge",
+    ]
+    sentences = [f"{better(metric)} is better", "; ".join(filter(None, notes))]
+    note = " ".join(f"{text[0].upper()}{text[1:]}." for text in sentences if text)
+    legend = tuple(item for item, used in zip(COLOURS.items(), np.bincount(colours), strict=False) if used)
+    drawn = [_histogram(scores, colours, limits, metric, note)]
     if (sized := rows > 0).any():
-        yield _scatter(scores[sized], rows[sized], rejected[sized], limits, metric)
+        drawn.append(_scatter(scores[sized], rows[sized], colours[sized], limits, metric))
+    part = f", for {count:,} of {total:,} groups" if count < total else ""
+    yield from (chart._replace(title=chart.title + part, legend=legend + chart.legend) for chart in drawn)
 
 
 def _limits(scores: np.ndarray) -> tuple[float, float]:
@@ -64,13 +102,14 @@ def _axis(label: str, limits: tuple[float, float], edges: tuple[int, int], least
 
 
 def _histogram(
-    scores: np.ndarray, rejected: np.ndarray, limits: tuple[float, float], metric: str, note: str
+    scores: np.ndarray, colours: np.ndarray, limits: tuple[float, float], metric: str, note: str
 ) -> Chart:
     x = np.interp(scores, limits, (LEFT, RIGHT))  # which puts outliers on the edge
-    totals, edges = np.histogram(x, BARS, (LEFT, RIGHT))
-    kept, _ = np.histogram(x[~rejected], BARS, (LEFT, RIGHT))
-    paths = []
-    for status, counts, drawn in (("rejected", totals, totals > kept), ("ok", kept, kept > 0)):
+    bar = ((x - LEFT) * (BARS / (RIGHT - LEFT))).astype(int).clip(max=BARS - 1)
+    parts = np.bincount(bar * len(COLOURS) + colours, minlength=BARS * len(COLOURS)).reshape(BARS, -1).T
+    totals, edges, paths = parts.sum(axis=0), np.linspace(LEFT, RIGHT, BARS + 1), []
+    # Each colour's bar rises from the axis, and the shorter ones are drawn over it.
+    for status, counts, drawn in reversed(list(zip(COLOURS, parts.cumsum(axis=0), parts > 0, strict=True))):
         tops = np.interp(counts, (0, totals.max()), (BOTTOM, TOP)).clip(max=BOTTOM - 1)
         bars = (
             f"M{edges[i]:.1f} {BOTTOM}V{tops[i]:.1f}H{edges[i + 1] - 1:.1f}V{BOTTOM}z"
@@ -82,14 +121,14 @@ def _histogram(
 
 
 def _scatter(
-    scores: np.ndarray, rows: np.ndarray, rejected: np.ndarray, limits: tuple[float, float], metric: str
+    scores: np.ndarray, rows: np.ndarray, colours: np.ndarray, limits: tuple[float, float], metric: str
 ) -> Chart:
     low, high = np.log10(rows.min()) - 0.05, np.log10(rows.max()) + 0.05
     x, y = np.interp(np.log10(rows), (low, high), (LEFT, RIGHT)), np.interp(scores, limits, (BOTTOM, TOP))
     cells = np.rint(x / DOT).astype(int) * BOTTOM + np.rint(y / DOT).astype(int)
     paths = []
-    for status, among in (("ok", ~rejected), ("rejected", rejected)):
-        counts = np.bincount(cells[among])
+    for code, status in enumerate(COLOURS):
+        counts = np.bincount(cells[colours == code])
         shades = np.ceil(3 * np.log1p(counts) / np.log1p(counts.max(initial=1)) - 1e-9)
         for shade in (1, 2, 3):
             dots = (
@@ -108,5 +147,7 @@ def _scatter(
     x_axis = Axis(
         "rows in the group (log scale)", ticks, np.interp(np.log10(ticks), (low, high), (LEFT, RIGHT))
     )
-    note = "Darker dots hold more groups. The line is the median."
-    return Chart(f"{metric} against group size", note, x_axis, _axis(metric, limits, (BOTTOM, TOP)), paths)
+    y_axis, legend = _axis(metric, limits, (BOTTOM, TOP)), (("line", "median"),) * bool(points)
+    return Chart(
+        f"{metric} against group size", "Darker dots hold more groups.", x_axis, y_axis, paths, legend
+    )

@@ -24,13 +24,14 @@ def groups_table(count, key_count=1, **columns):
         "origin": pa.repeat("fitted", count),
         "candidate": nothing,
         "params": nothing,
+        "traceback": nothing,
         "not_compiled": nothing,
         "metric:r2": 1 - rng.lognormal(0, 0.6, count) / np.sqrt(rows),
         "metric:rmse": rng.lognormal(2, 1, count),
         "metric:mae": rng.lognormal(1, 1, count),
     }
     for name, values in columns.items():
-        table[name if name in table else f"metric:{name}"] = values
+        table[name if name in table or name == "test_rows" else f"metric:{name}"] = values
     return pa.table({name: values for name, values in table.items() if values is not None})
 
 

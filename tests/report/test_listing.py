@@ -1,5 +1,6 @@
 """The rows that the page and the CSV list, and how large the files get."""
 
+import io
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -8,6 +9,8 @@ import pyarrow as pa
 import pytest
 
 from mlflow_spark_groups.report import render
+from mlflow_spark_groups.report.listing import every_row
+from mlflow_spark_groups.report.spreadsheet import write_csv
 from tests.report.tables import csv_rows, groups_table, summary
 
 
@@ -35,7 +38,38 @@ def test_a_million_groups_stay_small_and_say_what_is_left_out():
     assert "1,000,000 groups 900,000 ok 0 rejected 100,000 failed" in summary(files)
     assert "lists 50,000 of 1,000,000 rows" in summary(files)
     assert rows[0]["note"].startswith("Only 500 of 1,000,000 rows")
-    assert sum(row["status"] == "ok" for row in rows) == 250
+    assert next(iter(rows[0])) == "note"
+    assert {row["status"] for row in rows} == {"failed"}
+    assert "50,000 of the 100,000 failures" in summary(files)
+
+
+def test_failures_come_before_healthy_groups_and_a_rare_cause_is_never_cut():
+    count = 60_000
+    errors = ["Common " * 70] * 39_999 + ["Rare"] + [None] * 20_000
+    files = render(groups_table(count, status=["failed"] * 40_000 + ["ok"] * 20_000, error=errors), ["k"], {})
+    assert "of 60,000 rows: every failure" in summary(files)
+    assert [row["error"] for row in csv_rows(files)].count("Rare") == 1
+
+
+def test_a_cut_list_has_the_worst_groups_of_each_size():
+    table = groups_table(20_000)
+    listed = {int(row["k"]) for row in csv_rows(render(table, ["k"], {}))}
+    for size in (1, 100, 1000):
+        r2 = np.where(table["rows"].to_numpy() >= size, table["metric:r2"], np.inf)
+        assert set(np.argsort(r2)[:20]) <= listed
+
+
+@pytest.mark.parametrize("key", ["007", "1e3", "1.50", "TRUE", "2024-01-31T05:00Z"])
+def test_a_key_that_the_preview_would_retype_is_spelt_out_first(key):
+    (row,) = csv_rows(render(groups_table(1, key_count=2, key0=[key]), ["store", "group"], {}))
+    assert next(iter(row.items())) == ("group_", f"store={key}, group=0")
+    assert "group" not in csv_rows(render(groups_table(2, key0=["7", "a"]), ["store"], {}))[0]
+
+
+def test_the_whole_table_can_be_written_as_csv():
+    table = groups_table(1).append_column("parents", pa.array([[1, 2]]))
+    write_csv(every_row(table, ["store"]), sink := io.BytesIO())
+    assert sink.getvalue().startswith(b'"store","level"')
 
 
 def test_long_text_that_does_not_compress_stays_within_the_bound():
