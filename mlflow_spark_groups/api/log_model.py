@@ -28,6 +28,7 @@ from mlflow_spark_groups.columns.names import Names, as_names
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.frameworks.entries import must_compile
+from mlflow_spark_groups.pack import carrying
 from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.pack.code import archives
 from mlflow_spark_groups.pack.reader import Pack
@@ -170,7 +171,8 @@ def _copy(pack: Pack, store: Store, calling: Calling, arguments: dict[str, Any])
         )
     outputs_of(old, calling.method or old.method)
     if calling.scoring_only and counts["compiled"] < counts["entries"]:
-        raise must_compile(pack.groups(["not_compiled"])["not_compiled"].drop_null()[0].as_py())
+        reasons = pack.groups(["not_compiled"])["not_compiled"].drop_null()
+        raise must_compile(reasons[0].as_py() if len(reasons) else "a parent in a blend did not compile")
     spec = replace(
         old,
         method=calling.method or old.method,
@@ -179,6 +181,8 @@ def _copy(pack: Pack, store: Store, calling: Calling, arguments: dict[str, Any])
         scoring_only=calling.scoring_only or old.scoring_only,
         settings=old.settings | calling.settings,
     )
-    builder = PackBuilder(store.put, spec.scoring_only)
-    builder.carry(pack, pack.groups())
-    return builder.close().commit(store, spec, None, pack.manifest.facts, pack)
+    builder = PackBuilder(store.put, spec.scoring_only).close()
+    carrying.carry(
+        builder, pack.groups(), lambda work: [carrying.copy(pack, work, store.put, spec.scoring_only)]
+    )
+    return builder.commit(store, spec, None, pack.manifest.facts, pack)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,11 @@ import pyarrow.compute as pc
 from mlflow_spark_groups.api import source_pack
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.columns.key_lists import key_columns
+from mlflow_spark_groups.engines import engine_for
 from mlflow_spark_groups.errors import InputError, UnknownGroupError
 from mlflow_spark_groups.flavor.mlmodel import open_pack
+from mlflow_spark_groups.pack import editing
 from mlflow_spark_groups.pack.groups_table import FIELDS, METRIC
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
@@ -24,7 +27,11 @@ from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring import model_loading, results, routing
 from mlflow_spark_groups.storage.redaction import redact
 
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
 FrameT = TypeVar("FrameT")  # a pandas or a Spark DataFrame
+_EDITED = " (edited)"
 _LEADING = ("status", "rows")
 _HIDDEN = ("level", "entry", "fingerprint")
 
@@ -96,9 +103,14 @@ class GroupedModel(Mapping[Any, Any]):
     def __iter__(self) -> Iterator[Any]:
         """Keys in stored order, so that going through the models reads each block once."""
         depth = len(self.group_by)
-        table = self._pack.groups(["level", "entry", *key_names(depth)])
-        table = table.filter((pc.field("level") == depth) & (pc.field("entry") >= 0)).sort_by("entry")
+        table = self._own_models().sort_by("entry")
         return iter(keyed.to_python(keys_of(table, depth)) if depth else [()] * len(table))
+
+    def _own_models(self) -> pa.Table:
+        """The key and entry of each group that has a model."""
+        depth = len(self.group_by)
+        table = self._pack.groups(["level", "entry", *key_names(depth)])
+        return table.filter((pc.field("level") == depth) & (pc.field("entry") >= 0))
 
     def __contains__(self, key: Any) -> bool:
         try:
@@ -219,6 +231,68 @@ class GroupedModel(Mapping[Any, Any]):
             df,
             Request(method or self._pack.spec.method, on_unknown, on_error, output_col, whole_groups),
         )
+
+    def drop(self, keys: object) -> GroupedModel:
+        """A new pack without these groups. It copies no model until :func:`log_model` stores it.
+
+        A fallback goes with the last of its groups. The others stay, though they were fitted on these groups'
+        rows too.
+
+        Parameters
+        ----------
+        keys : key, list of keys, Index, MultiIndex, or pandas or Spark DataFrame of the key columns
+            Each must be in :attr:`groups`.
+        """
+        return self._edited(editing.drop(self._pack, self._key_columns(keys)))
+
+    def merge(self, other: object, keys: object = None) -> GroupedModel:
+        """A new pack in which another's groups are added, or replace these. It copies no model until it is logged.
+
+        Parameters
+        ----------
+        other : GroupedModel, model URI, or what ``train`` returned
+            A pack that calls its models as this one does.
+        keys : optional
+            The groups to take, in any form that :meth:`drop` accepts. No other key's prediction changes. By
+            default all come, and so does each fallback for a prefix where this pack has none, or keeps no group.
+        """
+        if not isinstance(other, GroupedModel | str | os.PathLike) and not hasattr(other, "model_uri"):
+            raise InputError(f"other is a {type(other).__name__}. Pass a loaded pack or its URI.")
+        chosen = self._key_columns([] if keys is None else keys)
+        merged = editing.merge(self._pack, pack_of(other), None if keys is None else chosen, uri_of(other))
+        return self._edited(merged)
+
+    def _key_columns(self, keys: Any) -> list[pa.Array]:
+        if not (columns := self._pack.spec.keys):
+            raise InputError(
+                "This pack is one model without key columns, so it has no groups to drop or merge."
+            )
+        is_spark = hasattr(type(keys), "mapInArrow")
+        return engine_for(keys).distinct_keys(columns) if is_spark else key_columns(keys, columns)
+
+    def _edited(self, pack: Pack) -> GroupedModel:
+        return GroupedModel(pack, f"{self._uri.removesuffix(_EDITED)}{_EDITED}")
+
+    def apply(self, function: Callable[[Any], object], *, spark: SparkSession | None = None) -> pd.DataFrame:
+        """A table of ``function(model)``, indexed by key, with a row for each group that has a model.
+
+        Parameters
+        ----------
+        function : function of a fitted model
+            A dict or a Series names the columns, and a scalar is the column ``value``. An array's columns are
+            named after the features if it has their length, and else numbered.
+        spark : SparkSession, optional
+            Load the models, and call the function, on the executors.
+
+        Examples
+        --------
+        >>> model.apply(lambda forest: forest.feature_importances_)  # doctest: +SKIP
+        """
+        from mlflow_spark_groups.scoring.apply import apply
+
+        records = self._own_models()
+        frame = apply(self._pack, records["entry"].to_numpy(), function, spark)
+        return frame.set_axis(keyed.to_index(keys_of(records, len(self.group_by)), self.group_by))
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:

@@ -93,6 +93,11 @@ def following(source: Pack, spec: Spec, calling: Calling) -> Spec:
             f"It comes from a pack that calls them through {how}, and would now be called otherwise. Pass the same "
             "predict, method, preprocess or postprocess again, or log the loaded pack itself."
         )
+    if source.manifest.counts.get("pooled") and not (calling.functions or calling.method):
+        raise InputError(
+            "It comes from a pack that blends each model with its parents, and would now predict alone. Log the "
+            "loaded pack itself, after drop or merge. If the models are meant to predict alone, pass method='predict'."
+        )
     known = {column.name: column for column in theirs.features}
     for column in spec.features:
         if change := column.change_to(known.get(column.name, column)):

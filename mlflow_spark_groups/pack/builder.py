@@ -29,7 +29,7 @@ class PackBuilder:
         self.record_files: list[File] = []
         self.traits = Traits()
         self.needs: Needs = set()
-        self.entry_count = self.unpacked_bytes = 0
+        self.entry_count = self.compiled_count = self.unpacked_bytes = 0
         self._put, self._scoring_only = put, scoring_only
         self._writer = ShardWriter(put)
         self._unwritten: list[pa.Table] = []  # records that wait for their shard to end
@@ -50,11 +50,15 @@ class PackBuilder:
             entries = entries.set_column(entries.column_names.index("model"), "model", nothing)
         self._writer.add(entries)
         self.entry_count += len(entries)
+        self.compiled_count += int(np.count_nonzero(pc.list_value_length(entries["code"]).to_numpy()))
         return np.arange(self.entry_count - len(entries), self.entry_count)
 
     def add_records(self, records: pa.Table) -> None:
         self.records.append(records)
-        self._unwritten.append(records)
+        # Parents may lie in any shard, so only the groups table can number them.
+        self._unwritten.append(
+            records.drop_columns([name for name in records.column_names if name == "parents"])
+        )
         self._write_records()
 
     def _write_records(self) -> None:
@@ -68,23 +72,6 @@ class PackBuilder:
             data = groups_table.to_parquet(groups_table.shifted(waiting.filter(is_here), -first))
             self._put(name, data)
             self.record_files.append(File.of(name, data))
-
-    def carry(self, source: Pack, records: pa.Table) -> None:
-        """Copy the entries that ``records`` point to in ``source``, bit for bit and without unpickling."""
-        records = records.sort_by("entry")
-        old = records["entry"].to_numpy()
-        wanted = old[old >= 0]
-        blocks, firsts = np.unique(source.block_of(wanted), return_index=True)
-        for block, entries in zip(blocks.tolist(), np.split(wanted, firsts[1:]), strict=False):
-            table = source.read_block(block).take(entries - source.block_starts[block])
-            self.add_entries(table)
-            self.needs |= needs.of_stored(source, table["model"])
-            self.traits |= Traits.of(source.spec)
-        self.add_records(
-            groups_table.replace(
-                records, entry=np.where(old < 0, -1, self.entry_count - np.arange(len(old), 0, -1))
-            )
-        )
 
     def close(self) -> PackBuilder:
         """Store the last shard. After this the builder can be pickled, joined and committed."""
@@ -102,6 +89,7 @@ class PackBuilder:
         self.traits |= other.traits
         self.needs |= other.needs
         self.entry_count += other.entry_count
+        self.compiled_count += other.compiled_count
         self.unpacked_bytes += other.unpacked_bytes
 
     def commit(
@@ -129,13 +117,19 @@ class PackBuilder:
         files = {GROUPS: groups_table.to_parquet(table), **code.files}
         for name, data in files.items():
             store.put(name, data)
+        # A carried parent may have no record, so the table cannot count the entries.
+        sizes = {
+            "entries": self.entry_count,
+            "compiled": self.compiled_count,
+            "unpacked_bytes": self.unpacked_bytes,
+        }
         manifest = Manifest(
             spec=spec,
             files=[File.of(name, data) for name, data in files.items()],
             shards=self.shards,
             records=self.record_files,
             pages=groups_table.page_starts(table, len(spec.keys)),
-            counts=groups_table.counts(table, len(spec.keys)) | {"unpacked_bytes": self.unpacked_bytes},
+            counts=groups_table.counts(table, len(spec.keys)) | sizes,
             libraries=code.libraries,
             python=code.python,
             facts=facts,

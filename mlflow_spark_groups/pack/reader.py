@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -19,7 +20,7 @@ from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.pack.groups_table import PAGE
-from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names
+from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names, keys_of
 from mlflow_spark_groups.pack.manifest import (
     GROUPS,
     LONGEST_MANIFEST,
@@ -80,7 +81,14 @@ class Pack:
     @cached_property
     def _ordered(self) -> Pack:
         spec = replace(self.spec, order_by=self.spec.optional_order, optional_order=[])
-        return Pack(self.store, replace(self.manifest, spec=spec), self.identity)
+        ordered = copy.copy(self)
+        ordered.spec, ordered.manifest = spec, replace(self.manifest, spec=spec)
+        return ordered
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the shards are on a file system."""
+        return self.store.local_path is not None
 
     def cached(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
         return cache.memory.get((self.identity, key), make)
@@ -151,6 +159,11 @@ class Pack:
             return (index, entries), table.nbytes + _BYTES_PER_KEY_COLUMN * len(table) * len(self.spec.keys)
 
         return self.cached("index", make)
+
+    def rows_of(self, records: pa.Table) -> np.ndarray:
+        """For each record of another groups table, the row here that has its level and key, or -1."""
+        levels = self.index()[0].match(keys_of(records, len(self.spec.keys)), len(records))
+        return np.array(levels)[records["level"].to_numpy(), np.arange(len(records))]
 
     @cached_property
     def _page_starts(self) -> list[Comparable]:
@@ -245,9 +258,8 @@ class Pack:
     def widened(self, entry: int) -> list[str]:
         """The integer and boolean columns that an entry's model was fitted on as floats."""
         block = int(self.block_of(entry))
-        if self.manifest.format == 1:
-            return []
-        table = self.block(block)
+        if self.manifest.format == 1 or WIDENED not in (table := self.block(block)).column_names:
+            return []  # an edited pack may have blocks of either format
         return json.loads(table[WIDENED][entry - int(self.block_starts[block])].as_py() or "[]")
 
     def bank(self, block: int) -> Bank:
@@ -261,7 +273,7 @@ class Pack:
 
     def prefetch(self, blocks: Iterable[int], programs_only: bool) -> None:
         """Download blocks side by side into the machine's cache, where each would else wait its turn."""
-        if self.store.local_path is not None:
+        if self.is_local:
             return
         kind, columns = ("bank", _PROGRAM) if programs_only else ("block", None)
         missing = [block for block in blocks if (self.identity, (kind, block)) not in cache.memory]

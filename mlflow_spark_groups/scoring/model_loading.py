@@ -60,14 +60,18 @@ def version_changes(pack: Pack) -> str:
     )
 
 
+def require_objects(pack: Pack) -> None:
+    if pack.spec.scoring_only:
+        raise ScoringError(
+            "This pack was made with scoring_only=True, so it holds no model objects. Use predict."
+        )
+
+
 def _decode(
     pack: Pack, entry: entries.Entry, scope: restoring.Scope | None = None
 ) -> tuple[Any, restoring.Classes]:
     """An entry's model, and the user's classes that came with it."""
-    if entry.data is None:
-        raise ScoringError(
-            "This pack was made with scoring_only=True, so it holds no model objects. Use predict."
-        )
+    require_objects(pack)
     try:
         if not frameworks.named(entry.kind).pickled:
             return entries.decode(entry), {}

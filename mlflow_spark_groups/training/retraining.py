@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,24 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_spark_groups.columns import keys as keyed
-from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.group_batches import Chunk
 from mlflow_spark_groups.engines.engine import Engine, Source
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack import groups_table
+from mlflow_spark_groups.pack import carrying, compatibility, groups_table
 from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.pack.index import keys_of
-from mlflow_spark_groups.pack.manifest import FUNCTIONS
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.shards import Put
-from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.job import Job
 
 FITTED, CARRIED, KEPT = "fitted", "carried", "kept"  # a record's origin
 _SHRUNK = "shrunk"  # never stored: it stops the job
-_OTHER_TASK = "one of the two has classifiers and the other does not"
 logger = logging.getLogger(__name__)
 
 
@@ -44,20 +40,14 @@ class Base:
     def open(cls, pack: Pack, engine: Engine, job: Job, allow_fewer_rows: bool) -> Base:
         """Refuse, before any fit, a base whose models the job would have to carry and could not."""
         keys = job.spec.keys
-        facts = {
-            "keys": lambda spec: [f"{key.name}: {key.arrow}" for key in spec.keys],
-            "features": lambda spec: names(spec.features),
-            "target": lambda spec: spec.targets or job.spec.targets,  # models packed without data have none
-            "scoring_only": lambda spec: spec.scoring_only,
-            "a predict function": lambda spec: spec.has_predict,
-        }
-        for what, fact in facts.items():
-            if fact(pack.spec) != fact(job.spec):
-                raise InputError(
-                    f"base differs in {what}: it has {fact(pack.spec)}, and this job has {fact(job.spec)}. "
-                    "Make them the same, or train without base."
-                )
-        base = cls(engine.share(pack), allow_fewer_rows, next(_differences(job, pack), None))
+        if found := compatibility.mismatch(pack.spec, job.spec):
+            raise InputError(
+                f"base differs in {found.what}: it has {found.old}, and this job has {found.new}. "
+                "Make them the same, or train without base."
+            )
+        classifies = list(map(estimators.classifies, job.candidates.values()))
+        differences = compatibility.differences(pack, job.spec, job.spec.functions_digest, classifies)
+        base = cls(engine.share(pack), allow_fewer_rows, next(differences, None))
         if base.difference or (job.fallback and not base.has_fallbacks):
             table, given = pack.groups(), engine.distinct_keys(keys)
             absent = _absent(pack, table, given) & (table["entry"].to_numpy() >= 0)
@@ -112,7 +102,7 @@ class Base:
             raise InputError(
                 f"{len(shrunk):,} groups have under half of the rows that they had in base: "
                 f"{keyed.describe(keys, keys_of(shrunk, len(keys)), 0)} has {shrunk['rows'][0]} and had "
-                f"{old['rows'][int(_rows_in(pack, shrunk)[0])]}. A refit uses only the rows given, so pass all the "
+                f"{old['rows'][int(pack.rows_of(shrunk)[0])]}. A refit uses only the rows given, so pass all the "
                 "rows of each group, or pass allow_fewer_rows=True if this is meant."
             )
         absent = old.filter(_absent(pack, old, keys_of(records, len(keys))))
@@ -122,7 +112,7 @@ class Base:
     def carry(self, engine: Engine, builder: PackBuilder, store: Store, progress: bool) -> pa.Table:
         """Give the builder each record and model of the base that no new one replaces. Returns those records."""
         pack, records = self.source.pack, groups_table.join(builder.records)
-        old, found = pack.groups(), _rows_in(pack, records)
+        old, found = pack.groups(), pack.rows_of(records)
         has_model = old["entry"].to_numpy() >= 0
         has_lost_model = np.append(has_model, False)[found] & np.asarray(
             pc.not_equal(records["status"], "ok")
@@ -135,31 +125,26 @@ class Base:
         error[found[keeps_model]] = "The refit gave no model, so the earlier one stays. " + reasons
         stays = ~has_model if self.difference else np.ones(len(old), bool)
         stays[found[is_new & (found >= 0)]] = False
-        old = groups_table.replace(old, origin=origin, error=error).filter(stays).sort_by("entry")
+        old = groups_table.replace(old, origin=origin, error=error).filter(stays)
         # A fit function shows only now what its models predict.
         if (
             (stays & has_model).any()
             and builder.entry_count
             and bool(builder.traits.classes) != bool(pack.spec.classes)
         ):
-            raise InputError(f"Models of base cannot be carried, because {_OTHER_TASK}. Train without base.")
+            raise InputError(
+                f"Models of base cannot be carried, because {compatibility.OTHER_TASK}. Train without base."
+            )
         builder.records = [records.filter(is_new)]
         label = "Carrying over" if progress else None
-        for carried in engine.map_parts(partial(_carry, self.source), old, store, label) if len(old) else ():
-            builder.join(carried)
+        carrying.carry(
+            builder, old, lambda work: engine.map_parts(partial(_copy, self.source), work, store, label)
+        )
         return old
 
 
-def _carry(source: Source, records: pa.Table, put: Put) -> PackBuilder:
-    builder = PackBuilder(put, scoring_only=False)
-    builder.carry(source.open(), records)
-    return builder.close()
-
-
-def _rows_in(pack: Pack, records: pa.Table) -> np.ndarray:
-    """Each record's row in the pack's groups table, or -1."""
-    levels = pack.index()[0].match(keys_of(records, len(pack.spec.keys)), len(records))
-    return np.array(levels)[records["level"].to_numpy(), np.arange(len(records))]
+def _copy(source: Source, part: pa.Table, put: Put) -> PackBuilder:
+    return carrying.copy(source.open(), part, put)
 
 
 def _absent(pack: Pack, table: pa.Table, keys: Sequence[pa.Array]) -> np.ndarray:
@@ -167,27 +152,3 @@ def _absent(pack: Pack, table: pa.Table, keys: Sequence[pa.Array]) -> np.ndarray
     absent = np.append(table["level"].to_numpy() == len(keys), False)
     absent[pack.index()[0].match(keys, len(keys[0]) if keys else 1)[-1]] = False
     return absent[:-1]
-
-
-def _differences(job: Job, base: Pack) -> Iterator[str]:
-    """The ways in which this job's pack would call a model of the base otherwise than the base does."""
-    old, new = base.spec, job.spec
-    if (
-        base.manifest.file(FUNCTIONS) or job.calling.functions
-    ) and old.functions_digest != new.functions_digest:
-        yield "the predict, preprocess or postprocess function changed"
-    usual = {"", "predict", "forward", PROBA} if old.classes else {"", "predict", "forward"}
-    if old.method != new.method and not {old.method, new.method} <= usual:
-        yield f"the method was {old.method!r} and is {new.method or 'predict'!r}"
-    if old.settings.get("input_shapes") != new.settings.get("input_shapes"):
-        yield "input_shapes changed"
-    if not old.has_predict and (not old.classes) in map(estimators.classifies, job.candidates.values()):
-        yield _OTHER_TASK
-    if old.order_by and names(old.order_by) != names(new.order_by):
-        yield f"order_by was {names(old.order_by)} and is {names(new.order_by)}"
-    # The kernel reads integers and doubles alike.
-    by_value = base.manifest.counts["compiled"] == base.manifest.counts["entries"]
-    for before, now in zip(old.shown, new.shown, strict=False):
-        is_alike = by_value and {before.type, now.type} <= {"int32", "int64", "double"}
-        if (change := before.change_to(now)) and not is_alike:
-            yield f"the column {now.name!r} {change}"

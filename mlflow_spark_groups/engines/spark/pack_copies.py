@@ -22,6 +22,7 @@ from mlflow_spark_groups.engines.spark import partitioning, shipping
 from mlflow_spark_groups.errors import GroupsError, MissingFileError
 from mlflow_spark_groups.internals import databricks
 from mlflow_spark_groups.pack import cache
+from mlflow_spark_groups.pack.edited import EditedPack
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.storage.store import Store
 
@@ -45,7 +46,20 @@ class SentCopy(Source):
         return Pack(Store(_unpacked(self.copy)), self.pack.manifest, self.pack.identity)
 
 
+@dataclass(frozen=True)
+class EditedSource(Source):
+    """An edited pack travels with the task, and each stored pack behind it is reached or sent as it would be alone."""
+
+    pack: EditedPack
+    stored: list[Source]
+
+    def open(self) -> Pack:
+        return self.pack.reading(source.open() for source in self.stored)
+
+
 def for_executors(spark: SparkSession, pack: Pack) -> Source:
+    if isinstance(pack, EditedPack):
+        return EditedSource(pack, [for_executors(spark, share.pack) for share in pack.shares])
     known = _sources.setdefault(spark, {})
     if pack.identity not in known:
         known[pack.identity] = Source(pack) if _reachable(spark, pack) else SentCopy(pack, _send(spark, pack))
