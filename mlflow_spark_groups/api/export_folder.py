@@ -9,13 +9,22 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mlflow_spark_groups.api.model import GroupedModel
+from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.storage.store import Store
 
 INDEX = "_keys.parquet"
 LONGEST_NAME = 120
 Key = tuple[Any, ...]
+
+
+def refuse_blends(model: GroupedModel) -> None:
+    """A file holds one model, and so would not predict what a pooled pack does."""
+    if pooled := pack_of(model).manifest.counts.get("pooled"):
+        raise InputError(
+            f"{pooled:,} of this pack's models are blended with their parents, which exported files cannot "
+            "express. Train without pool, or take a group's own model with pack[key]."
+        )
 
 
 def new_folder(uri: str | os.PathLike[str]) -> Store:

@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 
 import joblib
 
-from mlflow_spark_groups.api.export_folder import INDEX, Key, file_names, index_of, new_folder, read_index
+from mlflow_spark_groups.api.export_folder import (
+    INDEX,
+    Key,
+    file_names,
+    index_of,
+    new_folder,
+    read_index,
+    refuse_blends,
+)
 from mlflow_spark_groups.api.filename_patterns import EXAMPLE, Pattern
 from mlflow_spark_groups.api.model import GroupedModel, pack_of
 from mlflow_spark_groups.columns.column import names
@@ -128,6 +136,7 @@ def export_joblib(
         The name of each key's file.
     """
     pack = GroupedModel(pack_of(model))
+    refuse_blends(pack)
     store = new_folder(uri)
     if lost := _not_exported(pack_of(pack)):
         warn(f"The files hold only the models, without {'; '.join(lost)}. Supply that wherever you use them.")

@@ -78,6 +78,7 @@ def export_mleap(
     if isinstance(model, GroupedModel):
         if pack_of(model).spec.has_predict:
             raise InputError("This pack has a predict function, which no bundle can hold. Export pack[key].")
+        export_folder.refuse_blends(model)
         if model.group_by:
             return _export_groups(model, export_folder.new_folder(uri), data, target, gate)
         model, features = model[()], model.features
