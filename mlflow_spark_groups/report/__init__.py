@@ -35,16 +35,19 @@ def render(
         The bytes of ``report.html`` and ``groups.csv``, by name. Their size is bounded, whatever the pack's.
     """
     view = Groups(groups, keys, select)
+    # These come before the ranking, so that their arrays and its are not in memory together.
+    found, drawn = list(findings(view, facts, interval)), list(charts(view))
+    summary, causes = view.summary([view.headline], most_causes=0), view.causes(SHOWN)
     ranking = Ranking(view)
     notable = ranking.notable(PAGE_ROWS)
     html = page(
         "page.html",
         groups=view,
         facts=facts,
-        findings=findings(view, facts, interval),
-        summary=view.summary([view.headline], most_causes=0),
-        causes=view.causes(SHOWN),
-        charts=charts(view),
+        findings=found,
+        summary=summary,
+        causes=causes,
+        charts=drawn,
         ranking=ranking,
         compared=[name for kind in ("", *COMPARISONS) if (name := kind + view.headline) in view.metrics][:3],
         accepted=view.is_group & view.status["ok"],

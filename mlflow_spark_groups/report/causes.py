@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_spark_groups.report.text import LONGEST_ERROR, clipped
+from mlflow_spark_groups.report.text import LONGEST_ERROR, clipped, encoded
 
 EXAMPLES = 5
 BATCH = 10_000  # messages that are split into pieces at once
@@ -22,18 +22,18 @@ class Cause(NamedTuple):
     traceback: str | None  # of the first example
 
 
-def _classify(errors: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+def _classify(errors: pa.ChunkedArray, among: np.ndarray) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """The distinct messages, each message's cause, and each row's message."""
-    encoded = errors.dictionary_encode().combine_chunks()
-    messages = pc.replace_substring(clipped(encoded.dictionary, LONGEST_ERROR), _MARK, " ")
+    texts, codes = encoded(errors, among)
+    messages = pc.replace_substring(clipped(texts.fill_null(""), LONGEST_ERROR), _MARK, " ")
     causes = pc.replace_substring_regex(messages, _NUMBER, _MARK).dictionary_encode()
-    return messages, causes.indices.to_numpy(), encoded.indices.to_numpy()
+    return messages, causes.indices.to_numpy(), codes
 
 
 def commonest_causes(table: pa.Table, among: np.ndarray, count: int) -> list[Cause]:
     if not (positions := np.flatnonzero(among)).size:
         return []
-    messages, cause_of_message, message_of_row = _classify(table["error"].filter(among))
+    messages, cause_of_message, message_of_row = _classify(table["error"], among)
     cause_of_row, found = cause_of_message[message_of_row], []
     for cause in np.argsort(-np.bincount(cause_of_row), kind="stable")[:count]:
         rows = np.flatnonzero(cause_of_row == cause)
@@ -66,7 +66,7 @@ def in_turns(table: pa.Table, among: np.ndarray) -> np.ndarray:
     """Positions of some rows: one of each cause, then a second, and so on. A cut list so keeps the rare causes."""
     if not (positions := np.flatnonzero(among)).size:
         return positions
-    _, cause_of_message, message_of_row = _classify(table["error"].filter(among).fill_null(""))
+    _, cause_of_message, message_of_row = _classify(table["error"], among)
     causes = cause_of_message[message_of_row]
     sizes = np.bincount(causes)
     turns = np.arange(len(causes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

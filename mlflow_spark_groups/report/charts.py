@@ -78,18 +78,27 @@ def _pair(groups: Groups, metric: str, among: np.ndarray, colours: np.ndarray, a
     legend = tuple(item for item, used in zip(COLOURS.items(), np.bincount(colours), strict=False) if used)
     drawn = [_histogram(scores, colours, limits, metric, note)]
     if (sized := rows > 0).any():
-        drawn.append(_scatter(scores[sized], rows[sized], colours[sized], limits, metric))
+        scores, rows, colours = scores[sized], rows[sized], colours[sized]
+        drawn.append(_scatter(scores, rows, colours, limits, metric))
     part = f", for {count:,} of {total:,} groups" if count < total else ""
     yield from (chart._replace(title=chart.title + part, legend=legend + chart.legend) for chart in drawn)
 
 
 def _limits(scores: np.ndarray) -> tuple[float, float]:
     """A range that shows the bulk of the scores, so that one r2 of -10,000 does not flatten the rest."""
-    least, first, third, most = np.quantile(np.clip(scores, -1e150, 1e150), [0, 0.25, 0.75, 1])
+    least, first, third, most = np.quantile(
+        scores.clip(-1e150, 1e150), [0, 0.25, 0.75, 1], overwrite_input=True
+    )
     reach = 3 * (third - first) or np.inf
     low, high = max(least, first - reach), min(most, third + reach)
     margin = size * 1e-3 if (size := max(abs(low), abs(high))) > 1e-150 else 1
     return (low - margin, high + margin) if high - low < margin else (low, high)
+
+
+def _pixels(values: np.ndarray, limits: tuple[float, float], edges: tuple[int, int]) -> np.ndarray:
+    """Outliers land on the edge. In pieces, so that millions of values need no second float64 array."""
+    pieces = np.array_split(values, len(values) // 65536 + 1)
+    return np.concatenate([np.interp(piece, limits, edges).astype(np.float32) for piece in pieces])
 
 
 def _axis(label: str, limits: tuple[float, float], edges: tuple[int, int], least_step: float = 0) -> Axis:
@@ -104,8 +113,8 @@ def _axis(label: str, limits: tuple[float, float], edges: tuple[int, int], least
 def _histogram(
     scores: np.ndarray, colours: np.ndarray, limits: tuple[float, float], metric: str, note: str
 ) -> Chart:
-    x = np.interp(scores, limits, (LEFT, RIGHT))  # which puts outliers on the edge
-    bar = ((x - LEFT) * (BARS / (RIGHT - LEFT))).astype(int).clip(max=BARS - 1)
+    x = _pixels(scores, limits, (LEFT, RIGHT))
+    bar = ((x - LEFT) * (BARS / (RIGHT - LEFT))).astype(np.int16).clip(max=BARS - 1)
     parts = np.bincount(bar * len(COLOURS) + colours, minlength=BARS * len(COLOURS)).reshape(BARS, -1).T
     totals, edges, paths = parts.sum(axis=0), np.linspace(LEFT, RIGHT, BARS + 1), []
     # Each colour's bar rises from the axis, and the shorter ones are drawn over it.
@@ -123,9 +132,9 @@ def _histogram(
 def _scatter(
     scores: np.ndarray, rows: np.ndarray, colours: np.ndarray, limits: tuple[float, float], metric: str
 ) -> Chart:
-    low, high = np.log10(rows.min()) - 0.05, np.log10(rows.max()) + 0.05
-    x, y = np.interp(np.log10(rows), (low, high), (LEFT, RIGHT)), np.interp(scores, limits, (BOTTOM, TOP))
-    cells = np.rint(x / DOT).astype(int) * BOTTOM + np.rint(y / DOT).astype(int)
+    low, high = np.log10(float(rows.min())) - 0.05, np.log10(float(rows.max())) + 0.05
+    x, y = _pixels(np.log10(rows), (low, high), (LEFT, RIGHT)), _pixels(scores, limits, (BOTTOM, TOP))
+    cells = np.rint(x / DOT).astype(np.int16) * BOTTOM + np.rint(y / DOT).astype(np.int16)
     paths = []
     for code, status in enumerate(COLOURS):
         counts = np.bincount(cells[colours == code])
@@ -136,8 +145,8 @@ def _scatter(
             )
             paths.append((f"dots {status}", 0.15 + shade / 4, "".join(dots)))
     # The median line has a point for each twelfth of the axis that holds five groups or more.
-    band = ((x - LEFT) * 12 / (RIGHT - LEFT)).astype(int)
-    bands = [band == i for i in np.flatnonzero(np.bincount(band) >= 5)]
+    band = ((x - LEFT) * 12 / (RIGHT - LEFT)).astype(np.int8)
+    bands = (band == i for i in np.flatnonzero(np.bincount(band) >= 5))
     points = "L".join(f"{x[among].mean():.0f} {np.median(y[among]):.0f}" for among in bands)
     paths.append(("median", 1.0, points and f"M{points}"))
 

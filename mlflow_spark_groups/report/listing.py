@@ -145,7 +145,7 @@ def _listed(ranking: Ranking, positions: np.ndarray) -> pa.Table:
     names += ["own_weight", "half_width", "candidate", "origin", "level", "test_rows", "fit_rows"]
     names += ["unlabelled_rows", "sampled", "params", "error"]
     rows = groups.take([name for name in names if name in groups.table.column_names], positions)
-    rows = rows.append_column(SHARE, pa.array(ranking.share[positions], from_pandas=True))
+    rows = rows.append_column(SHARE, pa.array(ranking.shares(positions), from_pandas=True))
     says_something = {name: pc.count(rows[name]).as_py() for name in rows.column_names} | {
         "status": True,
         "level": not groups.is_group.all(),

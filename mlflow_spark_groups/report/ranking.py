@@ -29,30 +29,41 @@ class Ranking:
         basis = next((name for name in choices if name in SUMS and prefix + name in groups.metrics), "")
         self.what = SUMS.get(basis, "")
         self.of_blend = POOLED + prefix + basis in groups.metrics
-        values = groups.metric(prefix + basis)
-        if self.of_blend:  # which is what the pack predicts
-            values = np.where(np.isnan(blended := groups.metric(POOLED + prefix + basis)), values, blended)
         self.rows = self._measured_rows()
-        with np.errstate(all="ignore"):
-            error = self.rows * (
-                values**2 if basis == "rmse" else 1 - values if basis == "accuracy" else values
-            )
+        error = np.array(groups.metric(prefix + basis))
+        if self.of_blend:  # which is what the pack predicts
+            blended = groups.metric(POOLED + prefix + basis)
+            np.copyto(error, blended, where=~np.isnan(blended))
+        with np.errstate(all="ignore"):  # in place, as the table may be large
+            if basis == "rmse":
+                error **= 2
+            elif basis == "accuracy":
+                np.subtract(1, error, out=error)
+            error *= self.rows
             self.is_counted = groups.is_group & np.isfinite(error)
-            self.share = np.where(self.is_counted, error / error.sum(where=self.is_counted), np.nan)
-        self.has_shares = not np.isnan(self.share).all()
-        self.loss = losses(groups.headline, groups.score)
-        self.badness = error if self.has_shares else self.loss
+            total = error.sum(where=self.is_counted)
+            self.has_shares = bool(0 < total < np.inf)
+            error /= total
+            self.loss = losses(groups.headline, groups.score).astype(np.float32)
+            # An infinite error ranks first, though it is in no total.
+            self.badness = error.astype(np.float32) if self.has_shares else self.loss
+
+    def shares(self, positions: np.ndarray) -> np.ndarray:
+        return np.where(self.is_counted[positions] & self.has_shares, self.badness[positions], np.nan).astype(
+            float
+        )
 
     def _measured_rows(self) -> np.ndarray:
         """``test_rows``. An older record has none, and is taken to hold out the same part as the others."""
         groups = self.groups
-        labelled = groups.rows - np.nan_to_num(groups.numbers("unlabelled_rows"))
-        held_out = groups.numbers("test_rows")
-        if self.on_training_rows or not (known := groups.is_group & (held_out > 0) & (labelled > 0)).any():
-            return labelled
-        return np.where(
-            np.isnan(held_out), labelled * held_out[known].sum() / labelled[known].sum(), held_out
+        labelled = groups.rows - np.nan_to_num(
+            groups.numbers("unlabelled_rows").astype(np.float32), copy=False
         )
+        held_out = groups.numbers("test_rows").astype(np.float32)
+        if not self.on_training_rows and (known := groups.is_group & (held_out > 0) & (labelled > 0)).any():
+            labelled *= held_out[known].sum() / labelled[known].sum()
+            np.copyto(labelled, held_out, where=~np.isnan(held_out))
+        return labelled
 
     def worst(self, count: int) -> np.ndarray:
         """Positions of the groups with the largest shares or, without shares, the worst headline metric."""
@@ -61,7 +72,7 @@ class Ranking:
     def parts_of(self, positions: np.ndarray) -> tuple[float, float]:
         """Some groups' share of the error, and of the rows that it was measured on."""
         counted = positions[self.is_counted[positions]]
-        return self.share[counted].sum(), self.rows[counted].sum() / self.rows.sum(where=self.is_counted)
+        return self.shares(counted).sum(), self.rows[counted].sum() / self.rows[self.is_counted].sum()
 
     def notable(self, count: int) -> np.ndarray:
         """Positions of the rows to list, of which any first part is the best list of that length.
@@ -84,13 +95,14 @@ class Ranking:
 
 def _highest(values: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
     """Positions of the highest values under a mask, highest first. NaN comes last."""
-    positions = np.flatnonzero(among)
-    negated = np.nan_to_num(-values[positions], copy=False, nan=np.inf)
-    if len(positions) > count:
-        cut = np.partition(negated, count)[count]
-        near = np.concatenate([np.flatnonzero(negated < cut), np.flatnonzero(negated == cut)[:count]])
-        positions, negated = positions[near], negated[near]
-    return positions[np.argsort(negated, kind="stable")[:count]]
+    negated = np.nan_to_num(-values, copy=False, nan=np.inf)
+    if among.sum() > count:
+        cut = np.partition(negated[among], count)[count]
+        ties = np.flatnonzero(among & (negated == cut))[:count]
+        positions = np.concatenate([np.flatnonzero(among & (negated < cut)), ties])
+    else:
+        positions = np.flatnonzero(among)
+    return positions[np.argsort(negated[positions], kind="stable")[:count]]
 
 
 def _alternate(rankings: list[np.ndarray]) -> np.ndarray:

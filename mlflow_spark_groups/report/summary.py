@@ -10,7 +10,7 @@ from mlflow_spark_groups.evaluation.metrics import loss
 from mlflow_spark_groups.evaluation.standing import GLOBAL, NAIVE, PARENT, POOLED
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.report.causes import Cause, commonest_causes
-from mlflow_spark_groups.report.text import clipped
+from mlflow_spark_groups.report.text import clipped, encoded
 
 STATUSES = ("ok", "rejected", "failed")
 COMPARISONS = (POOLED, PARENT, GLOBAL, NAIVE)
@@ -32,7 +32,8 @@ class Groups:
         self.is_kept = self.where("origin", "kept")
         # An ok group has an error if a candidate or its refit failed. A rejected one's is the gate that it missed.
         self.failing = pc.is_valid(table["error"]).to_numpy() & ~self.status["rejected"]
-        self.rows = floats(table["rows"])
+        # For drawing and weighing. A table may have ten million rows, so what need not be exact is float32.
+        self.rows = pc.cast(table["rows"], pa.float32(), safe=False).to_numpy()
         self.headline = self.first_metric(self.is_group, select)
         self.score = self.metric(self.headline)
 
@@ -48,8 +49,8 @@ class Groups:
     def metric(self, name: str) -> np.ndarray:
         return self.numbers(METRIC + name)
 
-    def cell(self, metric: str, row: int) -> float:
-        return floats(self.table[METRIC + metric][row : row + 1])[0]
+    def cell(self, name: str, row: int) -> float:
+        return floats(self.table[name][row : row + 1])[0]
 
     def first_metric(self, among: np.ndarray, preferred: str = "") -> str:
         """The preferred metric, or else the first, that some of these rows have a value for."""
@@ -88,8 +89,11 @@ class Groups:
 
     def tally(self, name: str, among: np.ndarray) -> dict[str, int]:
         """How often each value of a column occurs in some rows, commonest first."""
-        counts = pc.value_counts(self.table[name].filter(among).drop_null()).sort("descending", by="counts")
-        return dict(zip(counts.field("values").to_pylist(), counts.field("counts").to_pylist(), strict=True))
+        texts, codes = encoded(self.table[name], among)
+        counts = np.bincount(codes)
+        order = np.argsort(-counts, kind="stable")
+        found = zip(texts.take(order).to_pylist(), counts[order].tolist(), strict=True)
+        return {text: count for text, count in found if text is not None}
 
     def take(self, names: list[str], positions: np.ndarray) -> pa.Table:
         """Some columns of some distinct rows. Arrow's own ``take`` would first copy each chunked column whole."""

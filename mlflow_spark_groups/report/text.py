@@ -16,6 +16,17 @@ def clipped(column: pa.ChunkedArray, length: int = LONGEST_TEXT) -> pa.ChunkedAr
     return pc.if_else(long, pc.utf8_replace_slice(text, length, 2**31, "…"), text)
 
 
+def encoded(column: pa.ChunkedArray, among: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """The distinct texts of some rows, and each row's place among them. No text is copied once for each row."""
+    if column.null_count == len(column) or not among.any():
+        return pa.nulls(int(among.any()), column.type), np.zeros(among.sum(), np.int8)
+    chunks = column.dictionary_encode(null_encoding="encode").chunks
+    codes = (
+        pa.chunked_array(chunk.indices for chunk in chunks).filter(among).combine_chunks().dictionary_encode()
+    )
+    return chunks[-1].dictionary.take(codes.dictionary), codes.indices.to_numpy()
+
+
 def number(value: float) -> str:
     if np.isnan(value):
         return ""
