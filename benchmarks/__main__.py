@@ -1,65 +1,60 @@
-"""Run the benchmark: ``python -m benchmarks [--quick] [--out FOLDER] [section ...]``."""
+"""Run the benchmark, and keep its results in docs/benchmarks.json."""
 
 import argparse
 import importlib
-import json
-import logging
-import multiprocessing
 import os
-import tempfile
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+import sys
+import time
+from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import harness, tables
-
-SECTIONS = ("training", "scoring", "native", "scale", "storage", "breadth", "mleap", "networks")
+from benchmarks import harness, results, tables
 
 
-def run_section(section, quick):
-    """Print and give a section's rows, and its points for the plot."""
-    warnings.simplefilter("ignore")
-    import mlflow
+def run_section(bench, name):
+    """Print a section's rows as they come, and give them."""
 
-    warnings.showwarning = lambda *_: None  # MLflow shows some whatever the filters say
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="benchmarks-") as folder:
-        bench, rows = harness.Bench(folder, quick), []
-        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-        mlflow.set_experiment(experiment_id=mlflow.create_experiment("benchmarks", f"{folder}/artifacts"))
-        try:
-            for row in importlib.import_module(f"benchmarks.{section}").run(bench):
-                rows.append(replace(row, target=None) if quick else row)  # targets are for the full sizes
-                print(tables.line(rows[-1]), flush=True)
-        finally:
-            bench.restart()
-    return rows, bench.curve
+    def rows():
+        yield from importlib.import_module(f"benchmarks.{name}").run(bench)
+
+    print(f"\n## {tables.SECTIONS[name]}\n\n{tables.HEADER}", flush=True)
+    found = []
+    for row in harness.attempt(name, rows):
+        found.append(row)
+        print(tables.line(row, judged=not bench.quick), flush=True)
+    return found
 
 
 def main():
+    sections = [name for name in tables.SECTIONS if find_spec(f"benchmarks.{name}")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--quick", action="store_true", help="tiny inputs: shows that it runs, not how fast")
-    parser.add_argument("--out", type=Path, help="a folder for results.md, results.json and the plot")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="check predictions on tiny inputs; keep nothing")
+    parser.add_argument("--page", action="store_true", help="only rewrite the tables of docs/benchmarks.md")
+    parser.add_argument("--results", type=Path, default=results.PUBLISHED, help="another file of results")
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS):
+    if unknown := set(arguments.sections) - set(sections):
         parser.error(f"there is no section {unknown.pop()!r}")
+    if arguments.page:
+        if not arguments.results.exists():
+            parser.error(f"there is no {arguments.results}. Run the benchmark first")
+        return tables.rewrite(tables.PAGE, results.read(arguments.results))
+
     os.environ.update(harness.LOOPBACK | harness.QUIET)
     os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers and servers import the peers' code
-    print(tables.machine(), tables.HEADER, sep="\n\n", flush=True)
-    results, curve = {}, {}
-    for section in arguments.sections or SECTIONS:
-        # In a process of its own, or its peak memory would include what earlier sections held.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            results[section], points = process.submit(run_section, section, arguments.quick).result()
-        curve |= points
-    if out := arguments.out:
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "results.md").write_text(tables.markdown(results))
-        (out / "results.json").write_text(json.dumps(results, default=asdict))
-        if curve:
-            tables.plot(curve, out / "scale.png")
+    print(tables.machine(results.machine()))
+    failed = []
+    with harness.opened(arguments.quick) as bench:
+        for name in arguments.sections or sections:
+            start = time.perf_counter()
+            rows = run_section(bench, name)
+            bench.clear()
+            print(f"\nThis section took {(seconds := time.perf_counter() - start):.0f} s.")
+            failed += [row for row in rows if row.error]
+            if rows and not arguments.quick:
+                results.keep(arguments.results, name, rows, seconds)
+    if failed:
+        sys.exit("These raised an error:" + "".join(f"\n  {row.job}: {row.error}" for row in failed))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,23 @@
-"""Timing, memory, agreement and the rows of the result."""
+"""Timing, agreement and the rows of the result."""
 
+import gc
+import logging
+import multiprocessing
 import os
 import statistics
 import sys
-import threading
+import tempfile
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
+import joblib
 import numpy as np
-import psutil
 
 LOOPBACK = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -22,10 +29,9 @@ LOOPBACK = {
     "AWS_DEFAULT_REGION": "us-east-1",
 }
 QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "PYTHONWARNINGS": "ignore"}
-CORES = os.cpu_count()
+CORES = joblib.cpu_count()
 TASKS = 2 * CORES  # the explicit partition count of the data and of every peer
-# Seconds. A long job is timed once after its warm-up; a very long one's warm-up is its timing.
-LONG, VERY_LONG = 6, 20
+SAMPLES, ENOUGH_SECONDS = 3, 3  # a job is timed until it has that many samples, or they add up to that long
 
 
 @dataclass
@@ -33,13 +39,15 @@ class Row:
     """``ratio`` is peer / ours, so higher is better. ``target`` is the least ratio that will do."""
 
     job: str
-    peer: str
-    ours: float
-    theirs: float
+    peer: str = ""
+    ours: float | None = None
+    theirs: float | None = None
     target: float | None = None
     unit: str = "s"
-    memory: float | None = None  # MB: the largest Python process while the product ran
-    peer_memory: float | None = None
+    shape: str = ""
+    our_samples: list[float] = field(default_factory=list)
+    their_samples: list[float] = field(default_factory=list)
+    error: str | None = None
 
     @property
     def ratio(self):
@@ -52,75 +60,39 @@ class Row:
 
 @dataclass
 class Timing:
-    seconds: float
-    result: object
-    memory: float
+    samples: list[float]
+    result: object = None
 
+    @property
+    def seconds(self):
+        return statistics.median(self.samples)
 
-def _python_processes():
-    found = [psutil.Process()]
-    for child in found[0].children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if "python" in child.name() else []
-    return found
+    def per(self, count):
+        return Timing([seconds / count for seconds in self.samples], self.result)
 
 
 def once(job):
-    """Run a job, and watch the resident memory of this process and of Spark's workers."""
-    peak, done = [0], threading.Event()
-
-    def watch():
-        while True:
-            for process in _python_processes():
-                with suppress(psutil.Error):
-                    peak[0] = max(peak[0], process.memory_info().rss)
-            if done.wait(0.5):
-                return
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
     start = time.perf_counter()
+    result = job()
+    return Timing([time.perf_counter() - start], result)
+
+
+def row(job, peer, ours, theirs, target=None, shape=""):
+    return Row(job, peer, ours.seconds, theirs.seconds, target, "s", shape, ours.samples, theirs.samples)
+
+
+def attempt(job, rows, *arguments, **options):
+    """The rows that ``rows(...)`` yields. An error becomes a last row, so that the run can go on."""
     try:
-        result = job()
-        seconds = time.perf_counter() - start
-    finally:
-        done.set()
-        watcher.join()
-    return Timing(seconds, result, peak[0] / 2**20)
-
-
-def race(jobs, repeats=3):
-    """Median timings of named jobs, taken in turns after a warm-up. Longer jobs are repeated less."""
-    first = {name: once(job) for name, job in jobs.items()}
-    runs = {name: [] for name, timing in first.items() if timing.seconds < VERY_LONG}
-    for turn in range(repeats):
-        for name, own in runs.items():
-            if not turn or own[0].seconds < LONG:
-                own.append(once(jobs[name]))
-    medians = {
-        name: Timing(statistics.median(t.seconds for t in own), own[-1].result, max(t.memory for t in own))
-        for name, own in runs.items()
-    }
-    return first | medians
-
-
-def per_call(job, calls):
-    """For jobs too short to time singly: the mean over a list of arguments."""
-
-    def run():
-        return [job(argument) for argument in calls]
-
-    timing = race({"": run})[""]
-    return Timing(timing.seconds / len(calls), timing.result, timing.memory)
-
-
-def row(job, peer, ours, theirs, target=None):
-    return Row(job, peer, ours.seconds, theirs.seconds, target, "s", ours.memory, theirs.memory)
+        yield from rows(*arguments, **options)
+    except Exception as error:
+        traceback.print_exc()
+        yield Row(job, error=f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
 
 
 def agree(ours, theirs, tolerance=1e-9):
     ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), equal_nan=False)
 
 
 def folder_size(folder):
@@ -132,16 +104,40 @@ def folder_size(folder):
 class Bench:
     """What sections share: a scratch folder, a Spark session and the size of the run."""
 
-    def __init__(self, folder, quick):
-        self.folder, self.quick = Path(folder), quick
-        self.curve = {}  # series -> [(groups, seconds)], for the plot
+    def __init__(self, folder, quick, heap):
+        self.folder, self.quick, self.heap = Path(folder), quick, heap
         self._spark, self._names = None, 0
 
     def size(self, full, quick):
         return quick if self.quick else full
 
-    def race(self, jobs):
-        return race(jobs, self.size(3, 1))
+    def race(self, jobs, warm_ups=None):
+        """Timings of named jobs, taken in turns. Each is run once before, unless ``warm_ups`` are given."""
+        if not self.quick:
+            for job in jobs.values() if warm_ups is None else warm_ups:
+                job()
+        times = {name: Timing([]) for name in jobs}
+        for _ in range(self.size(SAMPLES, 1)):
+            for name, job in jobs.items():
+                if sum(times[name].samples) < ENOUGH_SECONDS:
+                    timing = once(job)
+                    times[name] = Timing(times[name].samples + timing.samples, timing.result)
+        return times
+
+    def per_call(self, job, arguments):
+        """For a job too short to time singly: its mean over a list of arguments."""
+        return self.race({"": lambda: [job(argument) for argument in arguments]})[""].per(len(arguments))
+
+    def apart(self, rows, heap="4g", **environment):
+        """What ``rows(bench)`` yields in a new process, with its own JVM. A quick run has no time for that."""
+        if self.quick:
+            return rows(self)
+        self.restart()
+        with (
+            patch.dict(os.environ, environment),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+        ):
+            return process.submit(_apart, rows, heap).result()
 
     def path(self, name):
         """A new path in the scratch folder."""
@@ -156,7 +152,7 @@ class Bench:
             os.environ["PYSPARK_PYTHON"] = sys.executable
             self._spark = (
                 SparkSession.builder.master(f"local[{CORES}]")
-                .config("spark.driver.memory", "8g")
+                .config("spark.driver.memory", self.heap)
                 .config("spark.ui.enabled", "false")
                 .config("spark.ui.showConsoleProgress", "false")
                 .config("spark.sql.shuffle.partitions", TASKS)
@@ -171,3 +167,32 @@ class Bench:
         if self._spark is not None:
             self._spark.stop()
             self._spark = None
+
+    def clear(self):
+        """Drop what a section held, so that the next one does not pay for it."""
+        if self._spark is not None:
+            self._spark.catalog.clearCache()
+        gc.collect()
+
+
+@contextmanager
+def opened(quick, heap="8g"):
+    """A `Bench`, with MLflow logging to its folder."""
+    warnings.simplefilter("ignore")
+    import mlflow
+
+    warnings.showwarning = lambda *_: None  # MLflow shows some whatever the filters say
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="benchmarks-") as folder:
+        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+        mlflow.set_experiment(experiment_id=mlflow.create_experiment("benchmarks", f"{folder}/artifacts"))
+        bench = Bench(folder, quick, heap)
+        try:
+            yield bench
+        finally:
+            bench.restart()
+
+
+def _apart(rows, heap):
+    with opened(False, heap) as bench:
+        return list(attempt(rows.__module__.rpartition(".")[2], rows, bench))

@@ -2,139 +2,100 @@
 
 import subprocess
 import sys
+from functools import partial
 
-import joblib
-import mlflow
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
 from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from benchmarks import data, peers
-from benchmarks.harness import agree, per_call, row
+from benchmarks.data import frame
+from benchmarks.harness import agree, attempt, row
+from benchmarks.product import FEATURES, folder_of, pack, train
 from tests.support.servers import model_server
 
-FEATURES = data.names()
+
+def _shape(count, groups):
+    return f"{count:,} shuffled rows, {groups:,} groups, {len(FEATURES)} features"
 
 
-def frame(groups, count, seed=0):
-    random = np.random.default_rng(seed)
-    df = pd.DataFrame(random.normal(size=(count, len(FEATURES))), columns=FEATURES)
-    df["k"] = random.permutation(count) % groups
-    return df.assign(y=df.x0 * (1 + df.k % 5) + np.sin(2 * df.x1) + 0.3 * random.normal(size=count))
-
-
-def fit_each(df, estimator):
-    """On NumPy slices, as the tuned peer does."""
-    X, y = df[FEATURES].to_numpy(), df.y.to_numpy()
-    return {key: clone(estimator).fit(X[rows], y[rows]) for key, rows in df.groupby("k").indices.items()}
-
-
-def pack(bench, models):
-    sg.save_model(
-        models,
-        path := bench.path("pack"),
-        group_by="k",
-        features=FEATURES,
-        input_example=frame(1, 2).drop(columns="y"),
-    )
-    return path
-
-
-def _against_own(bench, job, models, df, target):
-    model = sg.load_model(pack(bench, models))
-    own = peers.DictOfModels(models, FEATURES)
-    times = bench.race({"ours": lambda: model.predict(df), "own": lambda: own.predict(None, df).prediction})
-    agree(times["ours"].result, times["own"].result)
-    return row(job, "own predict", times["ours"], times["own"], target)
+def _against_own(bench, name, history, estimator, goals):
+    """``goals`` has the target for each number of rows to score."""
+    models = peers.fit_each(history, estimator, FEATURES)
+    model, own = sg.load_model(pack(bench, models)), peers.DictOfModels(models, FEATURES)
+    for count, goal in goals.items():
+        df = frame(len(models), bench.size(count, 200), 1)
+        times = bench.race({"ours": partial(model.predict, df), "own": partial(own.predict, None, df)})
+        agree(times["ours"].result, times["own"].result.prediction)
+        shape = _shape(len(df), len(models))
+        yield row(f"{name}, `predict`", "own predict", times["ours"], times["own"], goal, shape)
 
 
 def run(bench):
-    groups, trees = bench.size(20, 2), bench.size(100, 5)
-    deep = fit_each(
-        frame(groups, groups * bench.size(2000, 200)), RandomForestRegressor(trees, random_state=0, n_jobs=-1)
+    history = frame(10, bench.size(20_000, 200))
+    labelled = history.assign(y=np.digitize(history.y, [-1, 1]))
+    deep, boosted = (
+        RandomForestRegressor(bench.size(100, 5)),
+        HistGradientBoostingRegressor(max_iter=bench.size(100, 5)),
     )
-    deep = {key: model.set_params(n_jobs=None) for key, model in deep.items()}
-    for count, target in ((bench.size(200_000, 2000), 2), (2000, 1)):
-        yield _against_own(
-            bench,
-            f"Score {count:,} rows, {groups} forests of {trees} deep trees",
-            deep,
-            frame(groups, count, 1),
-            target,
-        )
-    del deep
-    train = frame(10, bench.size(20_000, 1000))
-    new = frame(10, bench.size(500_000, 2000), 1)
-    shapes = {
-        "small forests": (train, data.forest()),
-        "linear models": (train, data.linear()),
-        "boosted models": (train, HistGradientBoostingRegressor(max_iter=bench.size(100, 5))),
-        "forest classifiers": (
-            train.assign(y=np.digitize(train.y, [-1, 1])),
+    cases = {
+        "Forests of 100 trees, fitted on 2,000 rows": (history, deep, {100_000: 2, 1000: 1}),
+        "Small forests": (history, data.forest(), {500_000: 1}),
+        "Scaler, `Ridge`": (history, data.linear(), {500_000: 1}),
+        "`HistGradientBoostingRegressor`": (history, boosted, {500_000: 1}),
+        "Classifiers of 10 trees of depth 8": (
+            labelled,
             RandomForestClassifier(10, max_depth=8),
+            {500_000: 1},
         ),
+        "`SVR`, which is not compiled": (frame(*bench.size((1000, 50_000), (4, 200))), SVR(), {20_000: None}),
     }
-    for name, (rows, estimator) in shapes.items():
-        yield _against_own(bench, f"Score {len(new):,} rows, 10 {name}", fit_each(rows, estimator), new, 1)
-    groups = bench.size(1000, 20)
-    yield _against_own(
-        bench,
-        f"Score {groups * 20:,} rows, {groups:,} SVR, not compiled",
-        fit_each(frame(groups, groups * 50), SVR()),
-        frame(groups, groups * 20, 1),
-        None,
-    )
-    yield from _small_forests(bench, groups)
+    for name, arguments in cases.items():
+        yield from attempt(name, _against_own, bench, name, *arguments)
+    yield from attempt("Small forests", _small_forests, bench, bench.size(1000, 10))
 
 
 def _small_forests(bench, groups):
     df = frame(groups, groups * 200)
     times = bench.race(
         {
-            "ours": lambda: sg.train(df, data.forest(), group_by="k", target="y", progress=False),
-            "loop": lambda: fit_each(df, data.forest()),
-        }
+            "ours": lambda: train(df, data.forest()),
+            "loop": lambda: peers.fit_each(df, data.forest(), FEATURES),
+        },
+        [lambda: train(df[df.k < 10], data.forest())],
     )
-    yield row(f"Train {groups:,} forests on pandas", "a loop", times["ours"], times["loop"])
-    uri, models = times["ours"].result.model_uri, times["loop"].result
-
-    def dump_each():
-        (folder := bench.path("files")).mkdir()
-        for key, own in models.items():
-            joblib.dump(own, folder / f"{key}.joblib", compress=3)
-        return folder
-
-    times = bench.race(
-        {"ours": lambda: sg.log_model(models, group_by="k", features=FEATURES), "recipe": dump_each}
+    yield row(
+        "Train small forests on one core", "a loop", times["ours"], times["loop"], 1, data.shape(groups, 200)
     )
-    yield row(f"log_model of {groups:,} forests from a dict", "recipe", times["ours"], times["recipe"])
-    files, new = times["recipe"].result, frame(groups, 200, 1).drop(columns="y")
-    singles, model = [new.iloc[[i]] for i in range(len(new))], sg.load_model(uri)
+    folder, models = folder_of(times["ours"].result), times["loop"].result
+    new, model = frame(groups, bench.size(200, 10), 1).drop(columns="y"), sg.load_model(folder)
+    singles = [new.iloc[[i]] for i in range(len(new))]
     arrays = [(models[one.k.iloc[0]], one[FEATURES].to_numpy()) for one in singles]
-    ours = per_call(model.predict, singles)
-    own = per_call(lambda pair: pair[0].predict(pair[1]), arrays)
+    ours, own = (
+        bench.per_call(model.predict, singles),
+        bench.per_call(lambda pair: pair[0].predict(pair[1]), arrays),
+    )
     agree(ours.result, own.result)
-    yield row("Score one row, warm, predict", "own predict", ours, own, 5)
-
-    by_hand = peers.save_pyfunc(peers.DictOfModels(models, FEATURES), FEATURES, bench.path("dict"))
-    ours, theirs = (per_call(mlflow.pyfunc.load_model(source).predict, singles) for source in (uri, by_hand))
-    yield row("Score one row, warm, pyfunc", "dict pyfunc", ours, theirs)
-    folder = mlflow.artifacts.download_artifacts(uri)
-    ours, theirs = (_served(bench, source, new.head(100)) for source in (folder, by_hand))
-    agree(ours.result, theirs.result)
-    yield row("Serve a request of 100 rows", "dict pyfunc", ours, theirs)
-    yield _command_line(bench, folder, files, frame(groups, groups * 10, 2))
+    yield row("Small forests, `predict` of one row", "own predict", ours, own, 5, f"1 row, {groups:,} groups")
+    if not bench.quick:
+        by_hand = peers.save_pyfunc(peers.DictOfModels(models, FEATURES), FEATURES, bench.path("dict"))
+        ours, theirs = (_served(bench, source, new.head(100)) for source in (folder, by_hand))
+        agree(ours.result, theirs.result)
+        yield row(
+            "Small forests, `mlflow models serve`", "dict pyfunc", ours, theirs, None, _shape(100, groups)
+        )
+        files = peers.joblib_files(models, bench.path("files"))
+        yield _command_line(bench, folder, files, frame(groups, groups * 10, 2))
 
 
 def _served(bench, folder, rows):
     body = {"dataframe_split": rows.to_dict("split", index=False)}
     with model_server(folder, bench.folder) as post:
-        return per_call(
+        return bench.per_call(
             lambda _: [own["prediction"] for own in post(body).json()["predictions"]],
-            range(bench.size(20, 2)),
+            range(20),
         )
 
 
@@ -163,6 +124,7 @@ def _command_line(bench, folder, files, df):
         }
     )
     agree(times["ours"].result, times["script"].result)
+    shape = _shape(len(df), df.k.nunique())
     return row(
-        f"Command line: start, score {len(df):,} rows", "recipe script", times["ours"], times["script"]
+        "Small forests, the `predict` command", "a script on joblib files", *times.values(), None, shape
     )

@@ -1,95 +1,112 @@
-"""Scoring forests on Spark, and retraining them."""
+"""Scoring on Spark, measuring, and retraining. Training is not timed unless a row says so."""
 
-import os
+from functools import partial
 
 from pyspark.sql import functions as F
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from sklearn.ensemble import IsolationForest
+from sklearn.neural_network import MLPRegressor
+from sklearn.preprocessing import StandardScaler
 
 import mlflow_spark_groups as sg
 from benchmarks import data, peers
-from benchmarks.harness import agree, once, row
-from benchmarks.training import FEATURES, train
+from benchmarks.harness import agree, attempt, once, row
+from benchmarks.product import FEATURES, pack, score_against_tuned, train, transform
 
-INPUTS = ["k", *FEATURES]
-
-
-def _transform(uri, df):
-    return lambda: data.checksum(sg.load_model(uri).transform(df))
+DISTINCT = 20  # fitting thousands of some models takes minutes, so each key gets its own copy of one of these
 
 
-def _spark_udf(uri, df):
-    return lambda: data.checksum(peers.with_spark_udf(df, uri, INPUTS))
+def _shape(count, groups, keys="integer"):
+    return f"{count:,} shuffled rows, {groups:,} groups, {len(FEATURES)} features, {keys} keys"
 
 
-def _tuned(folder, df):
-    return lambda: data.checksum(peers.tuned_score(df, FEATURES, folder))
+def _forests(bench):
+    groups, count = bench.size((2200, 2_000_000), (10, 2000))
+    uri = train(data.held(data.uneven(bench.spark, groups, groups * 150)), data.forest()).model_uri
+    files = peers.tuned_files(sg.load_model(uri).items(), bench.path("tuned"))
+    floor = peers.save_pyfunc(peers.Zeros(), FEATURES, bench.path("floor"), "string")
+    df, shape = data.held(data.uneven(bench.spark, groups, count, seed=1)), _shape(count, groups, "text")
+
+    def spark_udf(source):
+        return lambda: data.checksum(peers.with_spark_udf(df, source, ["k", *FEATURES]))
+
+    times = score_against_tuned(bench, df, uri, files, spark_udf=spark_udf(uri), floor=spark_udf(floor))
+    agree(times["spark_udf"].result, times["tuned"].result)
+    yield row("Small forests, `transform`", "tuned", times["ours"], times["tuned"], 4, shape)
+    yield row("Small forests, `spark_udf`", "floor", times["spark_udf"], times["floor"], 0.8, shape)
+
+
+def _last_step(bench, name, estimator, method):
+    groups, count, distinct = bench.size((2000, 400_000, DISTINCT), (4, 400, 2))
+    fitted = peers.fit_each(data.frame(distinct, distinct * 150), estimator, FEATURES)
+    models = {key: fitted[key % distinct] for key in range(groups)}
+    uri, files = pack(bench, models, method=method), peers.tuned_files(models.items(), bench.path("tuned"))
+    times = score_against_tuned(bench, data.rows(bench.spark, groups, count, seed=1), uri, files, method)
+    yield row(f"{name}, `transform`", "tuned", times["ours"], times["tuned"], 5, _shape(count, groups))
+
+
+def _beside_transform(bench):
+    """Calls and options that should cost little more than `transform` alone."""
+    groups, count = bench.size((2000, 2_000_000), (4, 400))
+    history, df = data.rows(bench.spark, groups, groups * 100), data.rows(bench.spark, groups, count, seed=1)
+
+    def trained(**options):
+        return train(history, data.forest(), test_size=0.2, **options).model_uri
+
+    def against_plain(name, job, goal, check):
+        times = bench.race({"ours": job, "plain": partial(transform, plain, df)})
+        check(times["ours"].result, times["plain"].result)
+        shape = _shape(count, groups)
+        yield row(
+            f"Small forests, {name}", "ours, `transform` alone", times["ours"], times["plain"], goal, shape
+        )
+
+    def check_error(overall, _):
+        error = sg.load_model(plain).transform(df).agg(F.mean(F.abs(F.col("y") - F.col("prediction"))))
+        agree(overall["mae"], error.first()[0])
+
+    def option(name, value, check):
+        job = partial(transform, trained(**{name: value}), df)
+        yield from against_plain(f"`transform` with `{name}={value}`", job, 1 / 2, check)
+
+    def evaluate():
+        return sg.evaluate(sg.load_model(plain), df).overall
+
+    plain = trained()
+    yield from attempt("evaluate", against_plain, "`evaluate`", evaluate, 1 / 1.5, check_error)
+    yield from attempt("interval", option, "interval", 0.9, agree)
+    yield from attempt("pool", option, "pool", True, partial(agree, tolerance=0.25))  # a blend lies nearby
+
+
+def _many_forests(bench):
+    groups, count = bench.size((20_000, 2_000_000), (10, 2000))
+    df = data.rows(bench.spark, groups, groups * 100)
+    anew = once(lambda: train(df, data.forest()))
+    uri = anew.result.model_uri
+    changed = data.held(df.withColumn("y", F.col("y") + (F.col("k") % 100 == 0).cast("int")))
+    again = bench.race({"": lambda: train(changed, data.forest(), base=uri)}, [])[""]
+    assert (sg.load_model(again.result.model_uri).groups.origin == "fitted").sum() == -(-groups // 100)
+    yield row("Retrain 1% of small forests, `base=`", "ours, anew", again, anew, 5, data.shape(groups, 100))
+    if not bench.quick:
+        files = peers.tuned_files(sg.load_model(uri).items(), bench.path("tuned"))
+        times = score_against_tuned(bench, data.rows(bench.spark, groups, count, seed=1), uri, files)
+        yield row(
+            "Small forests, `transform`", "tuned", times["ours"], times["tuned"], 5, _shape(count, groups)
+        )
+        bench.restart()  # the peer's models take gigabytes in each worker
 
 
 def run(bench):
-    groups = bench.size(2000, 40)
-    many = bench.size(2_000_000, 20_000)
-    few = bench.size(100_000, 2000)
-    uri = train(data.rows(bench.spark, groups, groups * 200), data.forest()).model_uri
-    model = sg.load_model(uri)
-    files = peers.tuned_files(bench.spark, model, bench.path("tuned"))
-    floor = peers.save_pyfunc(peers.Zeros(), FEATURES, bench.path("floor"))
-    by_hand = peers.DictOfModels({key: peers.without_names(own) for key, own in model.items()}, FEATURES)
-    by_hand = peers.save_pyfunc(by_hand, FEATURES, bench.path("dict"))
-    jobs = {
-        "transform": (_transform, uri),
-        "spark_udf": (_spark_udf, uri),
-        "tuned": (_tuned, files),
-        "floor": (_spark_udf, floor),
+    yield from attempt("Small forests", _forests, bench)
+    last_steps = {
+        "`IsolationForest(20)`": (IsolationForest(n_estimators=20, random_state=0), "predict"),
+        "`KMeans`": (KMeans(random_state=0), "predict"),
+        "`MLPRegressor`": (MLPRegressor(random_state=0), "predict"),
+        "`StandardScaler`": (StandardScaler(), "transform"),
+        "`PCA`": (PCA(), "transform"),
     }
-
-    df = data.rows(bench.spark, groups, many, seed=1)
-    times = bench.race({name: make(source, df) for name, (make, source) in jobs.items()})
-    agree([times["transform"].result, times["spark_udf"].result], [times["tuned"].result] * 2)
-    job = f"Score {many:,} rows, {groups:,} forests"
-    yield row(f"{job}, spark_udf", "floor", times["spark_udf"], times["floor"], 1 / 1.25)
-    yield row(f"{job}, transform", "tuned", times["transform"], times["tuned"], 2)
-
-    df = data.rows(bench.spark, groups, few, seed=2)
-    times = bench.race(
-        {name: make(source, df) for name, (make, source) in (jobs | {"dict": (_spark_udf, by_hand)}).items()}
-    )
-    agree(times["spark_udf"].result, times["dict"].result)
-    small = f"Score {few:,} rows, {groups:,} forests"
-    yield row(f"{small}, spark_udf", "dict pyfunc", times["spark_udf"], times["dict"])
-    yield row(f"{small}, spark_udf", "floor", times["spark_udf"], times["floor"])
-    yield row(f"{small}, transform", "tuned", times["transform"], times["tuned"])
-
-    cold = {}
-    for name, (make, source) in jobs.items():
-        bench.restart()
-        cold[name] = once(make(source, data.rows(bench.spark, groups, many, seed=1)))
-    yield row(f"{job}, spark_udf, cold", "floor", cold["spark_udf"], cold["floor"])
-    yield row(f"{job}, transform, cold", "tuned", cold["transform"], cold["tuned"])
-    yield from _many_forests(bench, 10 * groups, many)
-
-
-def _many_forests(bench, groups, count):
-    df = data.rows(bench.spark, groups, groups * 200)
-    anew = once(lambda: train(df, data.forest()))
-    uri = anew.result.model_uri
-    changed = data.held(
-        df.withColumn("y", F.when(F.col("k") % 100 == 0, F.col("y") + 1).otherwise(F.col("y")))
-    )
-    again = bench.race({"": lambda: train(changed, data.forest(), base=uri)})[""]
-    assert (sg.load_model(again.result.model_uri).groups.origin == "fitted").sum() == groups // 100
-    yield row(f"Retrain 1% of {groups:,} forests with base=", "training anew", again, anew, 5)
-
-    files = peers.tuned_files(bench.spark, sg.load_model(uri), bench.path("tuned"))
-    df = data.rows(bench.spark, groups, count, seed=1)
-    times = bench.race({"ours": _transform(uri, df), "tuned": _tuned(files, df)})
-    agree(times["ours"].result, times["tuned"].result)
-    job = f"Score {count:,} rows, {groups:,} forests, transform"
-    yield row(job, "tuned", times["ours"], times["tuned"], 5)
-
-    # Such a forest takes about 15 kB of memory in compiled form.
-    os.environ["MLFLOW_SPARK_GROUPS_MEMORY_MB"] = str(max(1, groups * 15 // 10 // 1024))
-    try:
-        cramped = bench.race({"": _transform(uri, df)})[""]
-    finally:
-        del os.environ["MLFLOW_SPARK_GROUPS_MEMORY_MB"]
-    agree(cramped.result, times["tuned"].result)
-    yield row(f"{job}, pack ten times the cache", "tuned", cramped, times["tuned"])
+    for name, (estimator, method) in last_steps.items():
+        yield from attempt(name, _last_step, bench, name, estimator, method)
+    yield from attempt("Beside transform", _beside_transform, bench)
+    yield from attempt("Many forests", _many_forests, bench)

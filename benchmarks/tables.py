@@ -1,67 +1,64 @@
-"""The results as Markdown and as a plot."""
+"""The results as Markdown."""
 
-import platform
-import re
-from importlib import metadata
 from pathlib import Path
 
-import psutil
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+START, END = "<!-- python -m benchmarks --page writes from here -->", "<!-- to here -->"
+SECTIONS = {
+    "training": "Training with default parameters",
+    "shapes": "Training other shapes",
+    "scoring": "Scoring on Spark",
+    "small": "Small jobs",
+    "native": "Without Spark",
+    "forecasting": "Forecasting",
+    "networks": "Networks",
+    "storage": "Storage",
+    "sparkml": "Spark ML",
+    "mleap": "MLeap",
+    "scale": "Millions of groups",
+}
+HEADER = "| Job | Shape | Peer | Ours | Peer's | Peer / ours | Target | |\n|---|---|---|--:|--:|--:|--:|---|"
 
-from benchmarks.harness import CORES
 
-HEADER = (
-    "| Job | Peer | Ours | Peer's | Peer / ours | Target | | Peak MB, ours / peer's |\n"
-    "|---|---|--:|--:|--:|--:|---|--:|"
-)
-
-
-def machine():
-    facts = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
-    versions = ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("mlflow", "pyspark", "scikit-learn", "pandas")
-    )
-    memory = psutil.virtual_memory().total / 2**30
-    return f"{CORES} cores of {named[1] if named else platform.machine()}, {memory:.0f} GiB; {versions}"
+def machine(facts):
+    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    return f"{facts['cores']} cores of {facts['processor']}, {facts['memory_gib']} GiB; {versions}."
 
 
 def _amount(value, unit):
     if unit != "s":
         return f"{value:,.0f} {unit}"
     scale, name = (1, "s") if value >= 0.1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")
-    return f"{value * scale:.3g} {name}"
+    return f"{_figure(value * scale)} {name}"
 
 
-def line(row):
-    memory = " / ".join(f"{mb:,.0f}" for mb in (row.memory, row.peer_memory) if mb)
-    ratio = f"{row.ratio:.2f}" if row.ratio < 10 else f"{row.ratio:,.0f}"
-    target = "" if row.target is None else f"{row.target:.3g}"
-    cells = (
-        row.job,
-        row.peer,
-        _amount(row.ours, row.unit),
-        _amount(row.theirs, row.unit),
-        ratio,
-        target,
-        row.verdict,
-        memory,
-    )
+def _figure(value):
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
+def line(row, judged=True):
+    """Targets are for the full sizes, so a quick run is not judged."""
+    if row.error:
+        cells = [row.job, row.error.replace("|", "/"), *[""] * 5, "FAILED"]
+    else:
+        amounts = [_amount(value, row.unit) for value in (row.ours, row.theirs)]
+        target = "" if row.target is None else _figure(row.target)
+        cells = [row.job, row.shape, row.peer, *amounts, _figure(row.ratio), target, row.verdict * judged]
     return f"| {' | '.join(cells)} |"
 
 
 def markdown(results):
-    sections = (f"### {name}\n\n{HEADER}\n" + "\n".join(map(line, rows)) for name, rows in results.items())
-    return "\n\n".join([machine(), *sections]) + "\n"
+    """The sections in order. The machine is named wherever it is not that of the section before."""
+    parts, last = [], None
+    for name in (name for name in SECTIONS if name in results):
+        parts.append(f"### {SECTIONS[name]}")
+        if last != (last := machine(results[name]["machine"])):
+            parts.append(f"Measured, from here on, on {last}")
+        parts.append("\n".join([HEADER, *map(line, results[name]["rows"])]))
+    return "\n\n".join(parts)
 
 
-def plot(curve, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for name, points in curve.items():
-        axes.loglog(*zip(*sorted(points), strict=True), marker="o", label=name)
-    axes.set(xlabel="groups (20 rows each)", ylabel="seconds to train, then score")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=120)
+def rewrite(page, results):
+    text = page.read_text()
+    before, after = text[: text.index(START)], text[text.index(END) :]
+    page.write_text(f"{before}{START}\n\n{markdown(results)}\n\n{after}")

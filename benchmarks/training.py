@@ -1,78 +1,103 @@
-"""Training, and the bytes that it stores."""
+"""Training on Spark with each library's default parameters, and on pandas with ``n_jobs``."""
 
-from functools import partial
+import time
 
-import mlflow
-from sklearn.ensemble import GradientBoostingRegressor
-from sklearn.svm import SVR
+import numpy as np
+from lightgbm import LGBMRegressor
+from pyspark.sql import functions as F
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import (
+    GradientBoostingRegressor,
+    HistGradientBoostingRegressor,
+    IsolationForest,
+    RandomForestRegressor,
+)
+from sklearn.linear_model import ElasticNet, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
+from xgboost import XGBRegressor
 
 import mlflow_spark_groups as sg
 from benchmarks import data, peers
-from benchmarks.harness import Row, agree, folder_size, once, row
+from benchmarks.harness import CORES, agree, attempt, row
+from benchmarks.product import against_tuned, train
 
-FEATURES = data.names()
-
-
-def train(df, estimator, **options):
-    return sg.train(
-        df, estimator, **{"group_by": "k", "target": "y", "features": FEATURES, "progress": False} | options
-    )
+FEATURES = data.names(11)
+ROWS, PEER_SECONDS = 150, 10
 
 
-def against_tuned(
-    bench, job, df, estimator, target, features=FEATURES, keys=("k",), order_by=(), tolerance=1e-9, **options
-):
-    """A row, and the pack. ``order_by`` is for estimators whose model depends on the order of rows."""
-    times = bench.race(
-        {
-            "ours": lambda: train(
-                df, estimator, features=features, group_by=keys, order_by=order_by, **options
-            ),
-            "tuned": lambda: peers.tuned_train(df, estimator, features, bench.path("tuned"), keys, order_by),
-        }
-    )
-    info, sample = times["ours"].result, df.sample(0.02, seed=0)
-    theirs = data.checksum(peers.tuned_score(sample, features, times["tuned"].result, keys))
-    agree(data.checksum(sg.load_model(info.model_uri).transform(sample)), theirs, tolerance)
-    return row(job, "tuned", times["ours"], times["tuned"], target), times
+def _groups_for(estimator, sample, features, seconds):
+    """As many groups as take that long to fit on one core."""
+    X, y, times = sample[features].to_numpy(), sample.y.to_numpy(), []
+    with threadpool_limits(1):
+        for _ in range(5):
+            start = time.process_time()
+            clone(estimator).fit(X, y)
+            times.append(time.process_time() - start)
+    return int(float(f"{1.05 * seconds / min(times):.2g}"))  # two digits, without falling short
 
 
-def _stored(info):
-    return folder_size(mlflow.get_logged_model(info.model_id).artifact_location)[1]
+def _case(bench, name, estimator, goal, prepare=lambda df: df, features=FEATURES, **options):
+    def rows(groups):
+        return prepare(data.uneven(bench.spark, groups, groups * ROWS, len(FEATURES)))
+
+    groups = 4
+    if not bench.quick:
+        peer = options.get("peer_estimator", estimator)
+        groups = _groups_for(peer, rows(1).toPandas(), features, PEER_SECONDS * CORES)
+    df, shape = data.held(rows(groups)), data.shape(groups, "30 to 270", len(features), "text")
+    yield against_tuned(bench, name, shape, df, estimator, goal, features, **options)
+    df.unpersist()
+
+
+def _one_hot(column):
+    encoder = OneHotEncoder(handle_unknown="ignore")
+    return make_pipeline(make_column_transformer((encoder, [column]), remainder="passthrough"), Ridge())
+
+
+def _with_weekday(df):
+    return df.withColumn("day", F.concat(F.lit("day "), F.pmod(F.xxhash64("t"), F.lit(7))))
+
+
+def _processes(bench):
+    forest, features = GradientBoostingRegressor(random_state=0), data.names()
+    groups = 4 if bench.quick else _groups_for(forest, data.frame(1, ROWS), features, PEER_SECONDS)
+    df = data.frame(groups, groups * ROWS)
+    jobs = {count: lambda count=count: train(df, forest, n_jobs=count) for count in (2, 1)}
+    times = bench.race(jobs, [lambda: train(df[df.k < 4], forest)])
+    sample = df[df.k < 4]
+    expected = peers.DictOfModels(peers.fit_each(sample, forest, features), features).predict(None, sample)
+    for timing in times.values():
+        agree(sg.load_model(timing.result.model_uri).predict(sample), np.ravel(expected))
+    job = "`GradientBoostingRegressor` on pandas, `n_jobs=2`"
+    yield row(job, "ours, `n_jobs=1`", times[2], times[1], 1.7, data.shape(groups, ROWS))
 
 
 def run(bench):
-    groups = bench.size(2000, 40)
-    df = data.rows(bench.spark, groups, groups * 200)
-    for estimator in (data.forest(), data.linear()):  # starts the workers
-        train(df.where("k < 100"), estimator)
-        peers.tuned_train(df.where("k < 100"), estimator, FEATURES, bench.path("tuned"))
-
-    result, times = against_tuned(bench, f"Train {groups:,} forests", df, data.forest(), 2, order_by=["t"])
-    yield result
-    for name, value in (("checkpoint", bench.path("checkpoint")), ("timeout", 600)):
-        guarded = once(partial(train, df, data.forest(), order_by=["t"], **{name: value}))
-        yield row(f"{result.job}, with {name}", "ours without", guarded, times["ours"])
-    recipe = once(
-        lambda: peers.recipe_train(df.drop("t"), data.forest(), FEATURES, bench.folder / "recipe-forests")
-    )
-    yield row(result.job, "recipe", times["ours"], recipe)
-    theirs, info = folder_size(bench.folder / "recipe-forests")[1], times["ours"].result
-    yield Row(f"Bytes of {groups:,} forests", "recipe", _stored(info), theirs, 1.2, "B")
-    slim = sg.log_model(sg.load_model(info.model_uri), scoring_only=True)
-    yield Row(f"Bytes of {groups:,} forests, scoring only", "recipe", _stored(slim), theirs, 4, "B")
-    peers.recipe_train(df.drop("t"), data.linear(), FEATURES, bench.folder / "recipe-linear")
-    theirs = folder_size(bench.folder / "recipe-linear")[1]
-    yield Row(f"Bytes of {groups:,} linear", "recipe", _stored(train(df, data.linear())), theirs, 2, "B")
-
-    boosting = GradientBoostingRegressor(n_estimators=10, random_state=0)
-    yield against_tuned(
-        bench, f"Train {groups:,} boosted, no fast path", df, boosting, 1 / 1.15, order_by=["t"]
-    )[0]
-    for measured in (True, False):
-        job = f"Train {groups:,} SVR, no fast path{'' if measured else ', train_metrics=False'}"
-        yield against_tuned(bench, job, df, SVR(), 1 / 1.15, order_by=["t"], train_metrics=measured)[0]
-
-    groups *= 10
-    df = data.rows(bench.spark, groups, groups * 200)
-    yield against_tuned(bench, f"Train {groups:,} linear", df, data.linear(), 4)[0]
+    lightgbm = LGBMRegressor(random_state=0, verbose=-1)
+    search = GridSearchCV(Ridge(), {"alpha": [0.1, 1, 10]}, cv=3)
+    unordered = {"order_by": ()}  # for models that do not depend on the order of their rows
+    one_hot = {"prepare": _with_weekday, "features": [*FEATURES[:10], "day"], "peer_estimator": _one_hot(10)}
+    cases = {
+        "`LGBMRegressor`": (lightgbm, 1.1, {"peer_estimator": clone(lightgbm).set_params(n_jobs=1)}),
+        "`XGBRegressor`": (XGBRegressor(random_state=0), 1, {"tolerance": 1e-5}),
+        "`HistGradientBoostingRegressor`": (HistGradientBoostingRegressor(random_state=0), 0.95, {}),
+        "`GradientBoostingRegressor`": (GradientBoostingRegressor(random_state=0), 1.7, {}),
+        "`RandomForestRegressor`": (RandomForestRegressor(random_state=0), 2, {}),
+        "Scaler, `LogisticRegression`": (
+            make_pipeline(StandardScaler(), LogisticRegression()),
+            2.5,
+            unordered | {"prepare": data.labelled},
+        ),
+        "Scaler, `ElasticNet`": (make_pipeline(StandardScaler(), ElasticNet()), 3, unordered),
+        "`GridSearchCV(Ridge)`, 3 values by 3 folds": (search, 5, {}),
+        "Scaler, `Ridge`": (data.linear(), 6, unordered),
+        "One-hot `ColumnTransformer`, `Ridge`": (_one_hot("day"), 3, unordered | one_hot),
+        "`IsolationForest`": (IsolationForest(random_state=0), 3, {"target": None}),
+    }
+    for name, (estimator, goal, options) in cases.items():
+        yield from attempt(name, _case, bench, name, estimator, goal, **options)
+    yield from attempt("n_jobs", _processes, bench)
