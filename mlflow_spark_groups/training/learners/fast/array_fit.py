@@ -27,5 +27,6 @@ class Learner(ShortcutLearner):
         model = pickle.loads(self._unfitted)  # bytes made here; several times quicker than `clone`
         with config_context(skip_parameter_validation=True):  # the first fit checked them
             model.fit(X, y)
-        reader_of_names(model).feature_names_in_ = reader_of_names(self.template).feature_names_in_.copy()
+        if hasattr(reader := reader_of_names(self.template), "feature_names_in_"):  # a later step has none
+            reader_of_names(model).feature_names_in_ = reader.feature_names_in_.copy()
         return model

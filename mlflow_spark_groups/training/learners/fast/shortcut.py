@@ -14,12 +14,21 @@ from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
 from mlflow_spark_groups.training.rows import Rows
 
 SAVING = 1e-3  # seconds that a shortcut saves on a model, or on each tree of a forest, roughly
+_TIMINGS = {
+    "mean_fit_time",
+    "std_fit_time",
+    "mean_score_time",
+    "std_score_time",
+    "refit_time_",
+}  # of a search
 
 
 def same(ours: Any, theirs: Any) -> bool:
     """Whether two objects have the same types and attributes throughout, numbers to within the tolerance."""
     if type(ours) is not type(theirs):
         return False
+    if isinstance(theirs, np.ma.MaskedArray):  # what is under the mask is arbitrary
+        return ours.dtype == theirs.dtype and same(ours.tolist(), theirs.tolist())
     if isinstance(theirs, np.ndarray):
         if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
             return False
@@ -42,7 +51,9 @@ def same(ours: Any, theirs: Any) -> bool:
             or (ours != ours and theirs != theirs)
         )
     if isinstance(theirs, dict):
-        return ours.keys() == theirs.keys() and all(same(ours[key], theirs[key]) for key in theirs)
+        return ours.keys() == theirs.keys() and all(
+            key in _TIMINGS or same(ours[key], theirs[key]) for key in theirs
+        )
     if isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(same, ours, theirs))
     if (
@@ -66,16 +77,20 @@ class ShortcutLearner(EstimatorLearner):
     template: Any = None  # the model from the estimator's own fit that the shortcut started with
     taken, _missed_savings = 0, 0.0
 
-    def shortcut(self, X: np.ndarray, y: np.ndarray) -> object:
+    def shortcut(self, X: np.ndarray, y: Any) -> object:
         """The fitted model. Returning None, or raising, leaves the group to the estimator's own ``fit``."""
         raise NotImplementedError
+
+    def check(self, quick: Any, model: Any) -> None:
+        """Raise `FailedCheck` unless the shortcut's model is the one that ``fit`` gave."""
+        require_same(quick, model)
 
     def fit_group(self, rows: Rows, group: int) -> Any:
         if self.template is None:
             start = time.perf_counter()
             model = super().fit_group(rows, group)
             # The first check costs a fit, so the shortcut starts once it would have saved as much.
-            self._missed_savings += SAVING * getattr(model, "n_estimators", 1)
+            self._missed_savings += SAVING * (getattr(model, "n_estimators", 1) or 100)
             if self._missed_savings < time.perf_counter() - start:
                 return model
             self.template = model
@@ -85,7 +100,7 @@ class ShortcutLearner(EstimatorLearner):
         else:
             model = super().fit_group(rows, group)
         if quick is not None:
-            require_same(quick, model)
+            self.check(quick, model)
         return model
 
     def _try(self, rows: Rows, group: int) -> object:
@@ -94,7 +109,8 @@ class ShortcutLearner(EstimatorLearner):
             return None
         try:
             with time_limit(self.job.timeout):
-                model = self.shortcut(rows.matrix[:, span].copy().T, rows.truth[span].copy())
+                y = rows.truth[span].copy() if self.job.spec.targets else None
+                model = self.shortcut(rows.matrix[:, span].copy().T, y)
         except Exception:  # `fit` then works, or gives the error that users know
             return None
         self.taken += model is not None
