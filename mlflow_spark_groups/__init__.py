@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # for type checkers and editors, which do not follow `__getattr__`
+    from mlflow_spark_groups.api.evaluation import compare as compare
+    from mlflow_spark_groups.api.evaluation import evaluate as evaluate
     from mlflow_spark_groups.api.joblib_folders import export_joblib as export_joblib
     from mlflow_spark_groups.api.joblib_folders import read_joblib as read_joblib
     from mlflow_spark_groups.api.log_model import log_model as log_model
@@ -32,6 +34,8 @@ _HOMES = {
     "save_model": "api.log_model",
     "load_model": "api.model",
     "GroupedModel": "api.model",
+    "evaluate": "api.evaluation",
+    "compare": "api.evaluation",
     "verify": "api.verification",
     "read_joblib": "api.joblib_folders",
     "export_joblib": "api.joblib_folders",

@@ -24,15 +24,19 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 # What each metric averages, from the error, the truth and the scale of a series.
 _TERMS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
-    "r2": lambda error, truth, scale: error**2,
     "rmse": lambda error, truth, scale: error**2,
     "mae": lambda error, truth, scale: abs(error),
-    "wape": lambda error, truth, scale: abs(error),
     "mape": lambda error, truth, scale: abs(error) / np.maximum(abs(truth), _EPSILON),
     "smape": lambda error, truth, scale: _ratio(2 * abs(error), abs(truth) + abs(truth + error)),
     "bias": lambda error, truth, scale: error,
     "mase": lambda error, truth, scale: _ratio(abs(error), scale),
 }
+_TOTAL_OF = {"r2": "rmse", "wape": "mae"}  # these divide another metric's total by something else
+_OF_TOTALS = (*_TERMS, *_TOTAL_OF, "log_loss")
+
+
+def _total(name: str) -> str:
+    return _TOTAL_OF.get(name, name)
 
 
 @np.errstate(all="ignore")
@@ -48,12 +52,13 @@ def terms(
     truth, weight = np.asarray(truth, float).reshape(shape), weights[:, None]
     error = np.asarray(predicted, float).reshape(shape) - truth
     scale = np.array(np.nan) if scales is None else scales[:, None]
-    totals = {name: weight * _TERMS[name](error, truth, scale) for name in names if name in _TERMS}
+    wanted = set(map(_total, names))
+    totals = {name: term(error, truth, scale) for name, term in _TERMS.items() if name in wanted}
     if "wape" in names:
-        totals["volume"] = weight * abs(truth)
-    if "r2" in names:
-        totals |= {"count": np.ones_like(weight), "centre": truth, "spread": np.zeros_like(truth)}
-    return totals | {"weight": weight}
+        totals["volume"] = abs(truth)
+    if (weights != 1).any():
+        totals = {name: weight * values for name, values in totals.items()}
+    return totals | {"weight": weight} | ({"centre": truth} if "r2" in names else {})
 
 
 def log_loss_terms(
@@ -71,24 +76,36 @@ def add_up(totals: Totals, group: np.ndarray, count: int) -> Totals:
     def summed(values: np.ndarray) -> np.ndarray:
         return np.column_stack([np.bincount(group, column, count) for column in values.T]).astype(float)
 
-    result = {name: summed(values) for name, values in totals.items() if name not in ("centre", "spread")}
+    result = {name: summed(values) for name, values in totals.items() if name != "centre"}
     if "centre" in totals:
-        # The truth's mean and its squared deviations are combined as such, since raw squares lose the variance
-        # of large values. Measuring from one of the group's own values leaves a constant with none at all.
-        weight, origin = totals["weight"], np.zeros((count, totals["centre"].shape[1]))
-        counted = weight[:, 0] > 0
-        origin[group[counted]] = totals["centre"][counted]
-        shifted = totals["centre"] - origin[group]
-        shift = np.where(result["weight"] > 0, summed(weight * shifted) / result["weight"], 0)
-        result["centre"] = origin + shift
-        result["spread"] = summed(totals["spread"] + weight * (shifted - shift[group]) ** 2)
+        # R2 needs the truth's mean ("centre") and its squared deviations ("spread"). They are combined as such,
+        # since raw squares lose the variance of large values. Measuring from one of the group's own values leaves
+        # a constant with no variance at all.
+        centre, weight = totals["centre"], totals["weight"]
+        origin, counted = (
+            np.zeros((count, centre.shape[1])),
+            slice(None) if weight.all() else weight[:, 0] > 0,
+        )
+        origin[group[counted]] = centre[counted]
+        deviation = centre - origin.take(group, axis=0)
+        shift = np.where(result["weight"] > 0, summed(weight * deviation) / result["weight"], 0)
+        deviation -= shift.take(group, axis=0)
+        deviation *= deviation
+        deviation *= weight
+        result["centre"], result["spread"] = origin + shift, result.get("spread", 0) + summed(deviation)
+        if "count" not in totals:  # these are rows
+            result["count"] = np.bincount(group, minlength=count)[:, None]
     return result
 
 
+def finish(names: Collection[str], totals: Totals) -> dict[str, np.ndarray]:
+    """Those of the metrics that these totals give: one value per group, averaged over the targets."""
+    return {name: _finish(name, totals) for name in names if name in _OF_TOTALS and _total(name) in totals}
+
+
 @np.errstate(all="ignore")
-def finish(name: str, totals: Totals) -> np.ndarray:
-    """One value per group, averaged over the targets."""
-    total, weight = totals[name], totals["weight"]
+def _finish(name: str, totals: Totals) -> np.ndarray:
+    total, weight = totals[_total(name)], totals["weight"]
     if name == "r2":
         values = np.where(totals["spread"] > 0, 1 - total / totals["spread"], total == 0)
         values = np.where((totals["count"] < 2) | np.isnan(total), np.nan, values)
@@ -107,12 +124,14 @@ def of_labels(
 
     Rows that agree in group, truth and prediction may be given as one, with the sum of their weights.
     """
-    both = (
-        [truth, predicted]
-        if truth.dtype == predicted.dtype
-        else [truth.astype(object), predicted.astype(object)]
-    )
-    codes, labels = pd.factorize(np.concatenate(both), use_na_sentinel=False)
+    places: dict[object, int] = {}  # as in Python, 1, 1.0 and True are one label
+    sides = []
+    for side in (truth, predicted):
+        numbers, distinct = pd.factorize(side, use_na_sentinel=False)
+        sides.append(
+            np.array([places.setdefault(x, len(places)) for x in distinct.tolist()], np.int64)[numbers]
+        )
+    codes, labels = np.concatenate(sides), list(places)
     # One cell per label that a group has, so that memory does not grow with groups times labels.
     cell_of_row, cells = pd.factorize(np.tile(group, 2) * len(labels) + codes)
     true_cell, predicted_cell = np.split(cell_of_row, 2)

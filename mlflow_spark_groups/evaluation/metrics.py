@@ -129,8 +129,7 @@ class Metrics:
                 totals = formulas.log_loss_terms(*given, weights)
             if "roc_auc" in names:
                 scores["roc_auc"] = formulas.roc_auc(*given, group, count, weights)
-        totals = formulas.add_up(totals, group, count)
-        scores |= {name: formulas.finish(name, totals) for name in BUILT_IN if name in totals}
+        scores |= formulas.finish(names, formulas.add_up(totals, group, count))
         return {name: scores.get(name, np.full(count, np.nan)) for name in names}
 
 
