@@ -77,7 +77,7 @@ def _pair(groups: Groups, metric: str, among: np.ndarray, colours: np.ndarray, a
     note = " ".join(f"{text[0].upper()}{text[1:]}." for text in sentences if text)
     legend = tuple(item for item, used in zip(COLOURS.items(), np.bincount(colours), strict=False) if used)
     drawn = [_histogram(scores, colours, limits, metric, note)]
-    if (sized := rows > 0).any():
+    if (sized := rows > 0).any() and rows[sized].min() < rows[sized].max():
         scores, rows, colours = scores[sized], rows[sized], colours[sized]
         drawn.append(_scatter(scores, rows, colours, limits, metric))
     part = f", for {count:,} of {total:,} groups" if count < total else ""
@@ -156,7 +156,7 @@ def _scatter(
     x_axis = Axis(
         "rows in the group (log scale)", ticks, np.interp(np.log10(ticks), (low, high), (LEFT, RIGHT))
     )
-    y_axis, legend = _axis(metric, limits, (BOTTOM, TOP)), (("line", "median"),) * bool(points)
+    y_axis, legend = _axis(metric, limits, (BOTTOM, TOP)), (("line", "median"),) * ("L" in points)
     return Chart(
         f"{metric} against group size", "Darker dots hold more groups.", x_axis, y_axis, paths, legend
     )

@@ -55,7 +55,7 @@ def test_a_share_is_the_groups_part_of_the_loss_over_all_held_out_rows(select, w
     files = render(groups_table(40, test_rows=sizes, **scores), ["k"], {}, select)
     expected = np.bincount(np.repeat(range(40), sizes), row_loss(y, p)) / row_loss(y, p).sum()
     np.testing.assert_allclose([float(row["error_share"]) for row in csv_rows(files)], expected, rtol=5e-4)
-    assert f"share of the error {select or 'r2'} {expected.argmax()} ok" in summary(files)
+    assert f"error share {select or 'r2'} {expected.argmax()} ok" in summary(files)
     assert f"have {np.sort(expected)[-8:].sum():.1%} of the {what} on held-out rows" in summary(files)
 
 

@@ -10,7 +10,7 @@ from tests.report.tables import groups_table
 
 @pytest.fixture
 def show(browser):
-    page = browser.new_page(viewport={"width": 800, "height": 800})  # the UI's frame in a window of 1,280
+    page = browser.new_page(viewport={"width": 500, "height": 800})  # the UI's frame in a window of 1,280
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
 
@@ -96,7 +96,7 @@ def test_a_kept_groups_cause_is_in_view_and_opens(show):
         cause.click()
         opened = cause.bounding_box()
         assert opened["height"] > 2 * closed["height"]
-        assert 0 <= opened["x"] < opened["x"] + opened["width"] <= 800
+        assert 0 <= opened["x"] < opened["x"] + opened["width"] <= 500
         assert cause.inner_text() == error
     expect(page.get_by_text("line 3")).to_be_visible()
 
