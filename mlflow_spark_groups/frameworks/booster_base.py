@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copyreg
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,21 @@ from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.code.pickling import Needs
 
 _LARGEST_CODE = 4096
+_last_compiled = threading.local()  # a booster and its state, from `compile` to the `dump` that follows it
+
+
+def saved_state(booster: Any) -> dict[str, Any]:
+    """What a pickle holds of a booster. Saving takes a tenth as long as fitting, so the pickle reuses this."""
+    _last_compiled.pair = booster, booster.__getstate__()
+    return _last_compiled.pair[1]
+
+
+class _Pickler(pickling.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        booster, state = getattr(_last_compiled, "pair", (self, None))
+        if obj is booster:
+            return copyreg.__newobj__, (type(booster),), state  # type: ignore[attr-defined]
+        return super().reducer_override(obj)
 
 
 class BoosterFramework(Framework):
@@ -31,7 +48,9 @@ class BoosterFramework(Framework):
         raise NotImplementedError
 
     def dump(self, model: Any, flat: Flat | None, needs: Needs) -> bytes:
-        return self._xor_with_guesses(pickling.dumps(model, needs), flat)
+        stream = pickling.dumps(model, needs, kind=_Pickler if flat else pickling.Pickler)
+        vars(_last_compiled).clear()
+        return self._xor_with_guesses(stream, flat)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
         return pickling.loads(self._xor_with_guesses(data, flat))

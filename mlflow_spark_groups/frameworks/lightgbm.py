@@ -11,7 +11,7 @@ import numpy as np
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
 from mlflow_spark_groups.frameworks.base import Form, Table
-from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories
+from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories, saved_state
 from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.gradient_boosting import set_bits
 from mlflow_spark_groups.internals.boosters import with_aliases
@@ -172,7 +172,9 @@ class LightGBM(BoosterFramework):
         if any(key.startswith("pred") for key in getattr(model, "_other_params", ())):
             raise NotCompilable(f"{name} has parameters that change its predictions, such as pred_early_stop")
         columns = self.columns(model, table, booster.num_feature())
-        text = booster.model_to_string()  # up to the best iteration, as predict does
+        text = saved_state(booster)["_handle"]
+        if 0 < booster.best_iteration < booster.current_iteration():
+            text = booster.model_to_string()  # up to the best iteration, as predict does
         header, body = text[: text.index("\n\n")], text[: text.index("\nend of trees")]
         require_known(booster)
         # LightGBM saves the parameters of training, whose whole effect is in the trees, and not those of predict.

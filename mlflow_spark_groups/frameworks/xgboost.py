@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ import pandas as pd
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
 from mlflow_spark_groups.frameworks.base import Form, Table
-from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories
+from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories, saved_state
 from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
 
@@ -53,6 +53,35 @@ _LENGTH = struct.Struct(">xq")  # XGBoost writes every length as an int64
 _OBJECT, _OBJECT_END, _ARRAY, _TYPED, _TEXT = b"{}[$S"
 
 
+class _SavedTrees(NamedTuple):
+    """The trees, left as bytes: parsing each field of each tree would take a fifth as long as fitting them."""
+
+    first: dict[str, Any]
+    data: bytes
+    total: int
+
+    def field(self, name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """One array of the first ``count`` trees, end to end, and its length in each."""
+        pieces = self.data.split(len(name).to_bytes(8) + name.encode() + b"[$")[1:]
+        if len(pieces) != self.total:
+            raise NotCompilable(f"the XGBoost model does not have {name} once in each tree")
+        dtype = self.first[name].dtype
+        sizes, width = [int.from_bytes(piece[3:11]) for piece in pieces[:count]], dtype.itemsize
+        joined = b"".join([piece[11 : 11 + size * width] for piece, size in zip(pieces, sizes, strict=False)])
+        return np.frombuffer(joined, dtype), np.array(sizes)
+
+
+def _skip_trees(data: bytes, at: int) -> tuple[_SavedTrees, int]:
+    total, start = _LENGTH.unpack_from(data, at + 2)[0], at + 11
+    if not total:
+        return _SavedTrees({}, b"", 0), start
+    opening = data[
+        start : start + 10 + _LENGTH.unpack_from(data, start + 1)[0]
+    ]  # up to the first field's name
+    end = _parse(data, data.rindex(opening))[1]
+    return _SavedTrees(_parse(data, start)[0], data[start:end], total), end
+
+
 def _parse(data: bytes, at: int = 0) -> tuple[Any, int]:
     """One value of XGBoost's UBJSON, and where it ends. Its JSON takes several times as long."""
     mark, at = data[at], at + 1
@@ -67,7 +96,9 @@ def _parse(data: bytes, at: int = 0) -> tuple[Any, int]:
         while data[at] != _OBJECT_END:
             end = at + 9 + _LENGTH.unpack_from(data, at)[0]
             name = data[at + 9 : end].decode()
-            members[name], at = _parse(data, end)
+            members[name], at = (_skip_trees if name == "trees" and data[end] == _ARRAY else _parse)(
+                data, end
+            )
         return members, at + 1
     if mark == _ARRAY:
         items, count, at = [], _LENGTH.unpack_from(data, at + 1)[0], at + 10
@@ -93,8 +124,8 @@ def _fields(saved: dict[str, Any]) -> Iterator[str]:
     """The names in a saved model, at any depth. The first tree stands for all, and attributes are the user's."""
     for name, value in saved.items():
         yield name
-        if name == "trees" and value:
-            yield from _fields(value[0])
+        if isinstance(value, _SavedTrees):
+            yield from _fields(value.first)
         elif isinstance(value, dict) and name != "attributes":
             yield from _fields(value)
 
@@ -105,33 +136,37 @@ def _sorts_quantiles() -> bool:
     return tuple(map(int, __version__.split(".")[:2])) > (3, 2)
 
 
-def _trees(saved: list[dict[str, Any]], outputs: Sequence[int]) -> Trees:
-    if not saved:
+def _category_sets(saved: _SavedTrees, roots: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each node that has a set, counted from the first tree's root, and its members."""
+    (members, lengths), (nodes, counts), (firsts, _), (sizes, _) = (
+        saved.field(f"categories{part}", len(roots)) for part in ("", "_nodes", "_segments", "_sizes")
+    )
+    nodes, firsts = nodes + np.repeat(roots, counts), firsts + np.repeat(np.cumsum(lengths) - lengths, counts)
+    for node, first, size in zip(nodes.tolist(), firsts.tolist(), sizes.tolist(), strict=True):
+        yield node, members[first : first + size].astype(np.int64)
+
+
+def _trees(saved: _SavedTrees, outputs: Sequence[int]) -> Trees:
+    """The first trees, as many as there are outputs."""
+    if not len(outputs):
         raise NotCompilable("the XGBoost model has no trees")
-    if int(saved[0]["tree_param"]["size_leaf_vector"]) > 1:
+    if int(saved.first["tree_param"]["size_leaf_vector"]) > 1:
         raise NotCompilable("the XGBoost model has multi_strategy='multi_output_tree'")
     feature, left, right, missing_left, condition = (
-        np.concatenate([tree[field] for tree in saved])
-        for field in ("split_indices", "left_children", "right_children", "default_left", "split_conditions")
+        saved.field(name, len(outputs))[0]
+        for name in ("split_indices", "left_children", "right_children", "default_left", "split_conditions")
     )
-    sizes = np.array([len(tree["left_children"]) for tree in saved])
+    kind, sizes = saved.field("split_type", len(outputs))
     roots, position, is_leaf = np.cumsum(sizes) - sizes, positions(sizes), left < 0
-    if np.concatenate([tree["split_type"] for tree in saved]).max() > 1:
+    missing_left = missing_left.copy()
+    if kind.max() > 1:
         raise NotCompilable("the XGBoost model has a kind of split that the compiler does not know")
     if (~is_leaf & (np.minimum(left, right) <= position)).any():
         raise NotCompilable("the XGBoost model has trees that were rebuilt after pruning")
     kept = feature != _DELETED
     place, root = np.cumsum(kept) - 1, np.repeat(roots, sizes)
     left, right = place[root + left] - place[root], place[root + right] - place[root]
-    sets = {
-        start + node: tree["categories"][first : first + count].astype(np.int64)
-        for start, tree in zip(roots.tolist(), saved, strict=True)
-        if len(tree["categories_nodes"])
-        for node, first, count in zip(
-            *(tree[f"categories_{part}"].tolist() for part in ("nodes", "segments", "sizes")), strict=True
-        )
-        if not is_leaf[start + node]
-    }
+    sets = {node: of for node, of in _category_sets(saved, roots) if not is_leaf[node]} if kind.any() else {}
     swapped = list(sets)  # XGBoost sends a set's members right
     left[swapped], right[swapped], missing_left[swapped] = (
         right[swapped],
@@ -220,10 +255,11 @@ class XGBoost(BoosterFramework):
             b"split_conditions[$d#L": np.where(is_leaf, values, conditions).astype(">f4"),
             b"split_indices[$l#L": np.maximum(trees.feature, 0).astype(">i4"),
         }
+        packed = [(label, array.tobytes(), array.itemsize) for label, array in fields.items()]
         for size, end in zip(trees.sizes.tolist(), np.cumsum(trees.sizes).tolist(), strict=True):
-            count = size.to_bytes(8)
-            for label, array in fields.items():
-                yield label, count + array[end - size : end].tobytes()
+            count, start = size.to_bytes(8), end - size
+            for label, data, width in packed:
+                yield label, count + data[start * width : end * width]
 
     def compile(self, model: Any, builder: Builder, table: Table) -> Head:
         name, booster, form = type(model).__name__, _booster(model), table.form
@@ -232,7 +268,7 @@ class XGBoost(BoosterFramework):
         if Form.STORED_ZEROS in form:
             raise NotCompilable(f"{name} follows a step that scales a sparse matrix")
         columns = self.columns(model, table, booster.num_features())
-        learner = _learner(booster)
+        learner = _parse(bytes(saved_state(booster)["handle"]))[0]["Model"]["learner"]
         objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
         if "weight_drop" in learner["gradient_booster"].get("model", ()):  # how newer releases save it
             kind = "dart"
@@ -250,10 +286,10 @@ class XGBoost(BoosterFramework):
         if len(classes) == 2 and link == Link.SOFTMAX:
             raise NotCompilable(f"{name} has the objective {objective!r} and two classes")
         # The estimators stop at the best iteration. A Booster does not.
-        best, count = learner["attributes"].get("best_iteration"), len(saved["trees"])
+        best, count = learner["attributes"].get("best_iteration"), saved["trees"].total
         if best is not None and booster is not model:
             count = saved["iteration_indptr"][int(best) + 1]
-        trees = _trees(saved["trees"][:count], saved["tree_info"][:count])
+        trees = _trees(saved["trees"], saved["tree_info"][:count])
         require_names("the XGBoost model", _fields(learner), set(_FIELDS))
         require_known(booster)
         # A parameter that is None is not passed on, so the saved model tells all there is to know.

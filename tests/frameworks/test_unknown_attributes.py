@@ -94,12 +94,12 @@ def test_an_unknown_field_of_a_node():
 
 def test_an_unknown_field_of_a_saved_booster(monkeypatch):
     light, extreme = (make().fit(X, target(X)) for make in HEADS[-2:])
-    text, learner = light.booster_.model_to_string(), xgboost._learner(extreme.get_booster())
-    learner["gradient_booster"]["model"]["trees"][0]["slope"] = 1
-    monkeypatch.setattr(xgboost, "_learner", lambda booster: learner)
+    text, state = light.booster_.model_to_string(), extreme.get_booster().__getstate__()
+    state["handle"] = state["handle"].replace(b"sum_hessian", b"slope_field")
+    monkeypatch.setattr(xgboost, "saved_state", lambda booster: state)
     later = text.replace("\nshrinkage=", "\nslope=1\nshrinkage=")
     monkeypatch.setattr(lgb.Booster, "model_to_string", lambda *_, **__: later)
-    assert "'slope'" in why_not(light) and "'slope'" in why_not(extreme)
+    assert "'slope'" in why_not(light) and "'slope_field'" in why_not(extreme)
 
 
 def test_a_compiler_that_raises_steps_aside(monkeypatch):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -50,11 +51,11 @@ def dump(model: Any, flat: Flat, needs: Needs) -> bytes:
     sources: dict[int, int] = {}
     for i in () if statistics is None else node_at:
         sources[i], sources[i + 1] = _SOURCES[arrays[i].dtype], VALUES
-    numbers = flat.numbers[:_LARGEST_SEARCH].tobytes()
+    find = cache(flat.numbers[:_LARGEST_SEARCH].tobytes().find)  # every tree has the same few small arrays
     ends, table, literals = [0] * (WIDE_NODES + 1), [], []
     for i, buffer in enumerate(buffers):
         raw, source = buffer.raw(), sources.get(i, LITERAL)
-        if source == LITERAL and (start := numbers.find(raw)) >= 0:
+        if source == LITERAL and (start := find(bytes(raw))) >= 0:
             table.append(_BUFFER.pack(NUMBERS, start, len(raw)))
             continue
         table.append(_BUFFER.pack(source, ends[source], len(raw)))
