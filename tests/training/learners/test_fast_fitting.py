@@ -217,6 +217,6 @@ def test_a_parameter_of_a_later_release_is_left_to_fit(path, make):
 def test_a_fast_path_that_raises_steps_aside(estimator, monkeypatch):
     monkeypatch.setattr(shortcut, "SAVING", 60)
     monkeypatch.delattr(linear_solvers, "_ridge")
-    monkeypatch.delattr(forests, "get_tags")
+    monkeypatch.delattr(forests, "finite")
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
