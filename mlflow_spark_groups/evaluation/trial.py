@@ -155,7 +155,12 @@ class Trial:
         if self.metrics.needs_probabilities:
             of_classes = score(pack, batch, PROBA, "null", self.on_error)
             probabilities, answered = of_classes.values[0], answered & (of_classes.levels >= 0)
-        return _Answers(answered, predicted, probabilities, getattr(scores, "bounds", None) if COVERAGE in self.names else None)
+        return _Answers(
+            answered,
+            predicted,
+            probabilities,
+            getattr(scores, "bounds", None) if COVERAGE in self.names else None,
+        )
 
     def _truth(self, given: Mapping[str, pa.Array]) -> np.ndarray:
         if self.classify:
