@@ -97,9 +97,11 @@ def main():
         model_uri = run(spark, output)
 
     print_result(model_uri, output)
-    tracking = mlflow.get_tracking_uri()
-    ui = tracking if tracking.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(tracking)}"
-    print(f"\nTo see the model, and report.html among its artifacts:\n  {ui}")
+    if not (tracking := mlflow.get_tracking_uri()).startswith("http"):  # for a server, train printed the link
+        model = mlflow.get_logged_model(model_uri.removeprefix("models:/"))
+        page = f"experiments/{model.experiment_id}/models/{model.model_id}/artifacts"
+        print(f"\nTo see report.html, run\n  mlflow ui --backend-store-uri {shlex.quote(tracking)}")
+        print(f"and open\n  http://127.0.0.1:5000/#/{page}?workflowType=machine_learning")
 
 
 if __name__ == "__main__":

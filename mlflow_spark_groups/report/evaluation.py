@@ -41,7 +41,7 @@ def evaluation_page(
     view = _view(table, weights, metrics, headline)
     ranking, shown = Ranking(view), table[["rows", *metrics]]
     if ranking.has_shares:
-        shown.insert(1, "share of the error", ranking.share)
+        shown.insert(1, "share of the error", ranking.shares(np.arange(len(shown))))
         title, note = "Groups with the most error", f"By their share of the {ranking.what}."
     else:
         title, note = "Worst groups", f"By {view.headline}."

@@ -1,7 +1,6 @@
 """The sentences at the top of the report, which say whether the models are good."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +30,6 @@ def findings(groups: Groups, facts: Mapping[str, str], interval: float | None) -
                 claim, f"By {groups.headline} on held-out rows, {defeats:,} lose to it.", defeats > wins
             )
     if coverage := facts.get("coverage"):
-        with suppress(ValueError):  # a fact is text, and may be a percentage already
-            coverage = percent(float(coverage))
         aim = f"They aim at {percent(interval)}." if interval else ""
         yield Finding(f"The intervals cover {coverage} of held-out rows.", aim)
     if groups.headline.startswith(TRAIN):

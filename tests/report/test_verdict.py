@@ -21,7 +21,7 @@ def test_own_models_that_lose_are_told_to_pool():
 
 def test_a_pooled_pack_gives_its_blend_and_its_coverage():
     text = top(
-        {"coverage": "0.894"}, 0.9, parent_mae=[2.0, 2.0], global_mae=[2.0, 2.0], pooled_mae=[1.0, 3.0]
+        {"coverage": "89.4%"}, 0.9, parent_mae=[2.0, 2.0], global_mae=[2.0, 2.0], pooled_mae=[1.0, 3.0]
     )
     assert "own models are worse than one global model." in text
     assert "is better than the own models and one global model. Its mae is 1.5." in text
