@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.names import locate
-from mlflow_spark_groups.engines.engine import NO_ROWS, Frame, Source
+from mlflow_spark_groups.engines.engine import NO_ROWS, Source
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, summaries
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.evaluation.tally import Tally, merge
@@ -28,7 +28,7 @@ TASKS_PER_CORE = 4
 MOST_PARTIAL_SUMS = 2_000_000
 
 
-def run(trial: Trial, packs: Sequence[Pack], df: Frame) -> Tally:
+def run(trial: Trial, packs: Sequence[Pack], df: Any) -> Tally:
     """The tally of all rows, in the order of the keys."""
     for pack in packs:
         trial.check_pack(pack.spec)
@@ -36,7 +36,7 @@ def run(trial: Trial, packs: Sequence[Pack], df: Frame) -> Tally:
         tally = _on_spark(trial, packs, df)
     else:
         locate(trial.columns, list(df.columns))
-        tally = trial.tally(packs, df) if len(df.index) else None
+        tally = trial.tally(packs, df) if len(df) else None
     if tally is None:
         raise InputError(NO_ROWS)
     return tally.in_order()
