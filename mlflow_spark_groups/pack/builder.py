@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from mlflow_spark_groups.errors import StorageError
 from mlflow_spark_groups.pack import groups_table
-from mlflow_spark_groups.pack.checksums import size_fault
+from mlflow_spark_groups.pack.checksums import VerifiedFile, size_fault
 from mlflow_spark_groups.pack.code import needs
 from mlflow_spark_groups.pack.code.pickling import Needs
 from mlflow_spark_groups.pack.manifest import GROUPS, MANIFEST, SHARDS, WIDENED, File, Manifest, Spec, digest
@@ -18,6 +21,8 @@ from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.shards import Put, ShardWriter
 from mlflow_spark_groups.pack.traits import Traits
 from mlflow_spark_groups.storage.store import Store
+
+_FILES_AT_ONCE = 8
 
 
 class PackBuilder:
@@ -34,6 +39,7 @@ class PackBuilder:
         self._writer = ShardWriter(put)
         self._unwritten: list[pa.Table] = []  # records that wait for their shard to end
         self._first_unwritten = 0  # the first entry of the first shard that has no file of records
+        self._unread: list[tuple[File, int]] = []  # files that stand in for records, and their first entries
 
     def add(self, entries: pa.Table, records: pa.Table) -> None:
         """Append groups, which have a row in both tables. Only those whose status is ok keep their entry."""
@@ -73,17 +79,33 @@ class PackBuilder:
             self._put(name, data)
             self.record_files.append(File.of(name, data))
 
-    def close(self) -> PackBuilder:
-        """Store the last shard. After this the builder can be pickled, joined and committed."""
+    def close(self, sheds_records: bool = False) -> PackBuilder:
+        """Store the last shard. After this the builder can be pickled, joined and committed.
+
+        With ``sheds_records`` it keeps only the records that are in no file, so that a task's result is small
+        however many groups it had. `read_records` brings the others back, without any `parents`.
+        """
         self._writer.end_shard()
         self._write_records()
         self.shards, self.unpacked_bytes = self._writer.shards, self._writer.unpacked_bytes
+        if sheds_records:
+            firsts = np.cumsum([0, *(sum(shard.blocks) for shard in self.shards)]).tolist()
+            self.records, self._unread = self._unwritten, list(zip(self.record_files, firsts, strict=False))
         self.records = [groups_table.join(self.records).combine_chunks()] if self.records else []
         del self._writer, self._put, self._unwritten
         return self
 
+    def read_records(self, store: Store) -> None:
+        """Bring back the records that this builder, or one that it joined, has shed."""
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            while files := self._unread[:_FILES_AT_ONCE]:
+                tables = list(pool.map(partial(_read_records, store), files))
+                self.records.append(groups_table.compact(groups_table.join(tables)))
+                del self._unread[:_FILES_AT_ONCE]
+
     def join(self, other: PackBuilder) -> None:
         self.records += [groups_table.shifted(table, self.entry_count) for table in other.records]
+        self._unread += [(file, self.entry_count + first) for file, first in other._unread]
         self.shards += other.shards
         self.record_files += other.record_files
         self.traits |= other.traits
@@ -105,7 +127,8 @@ class PackBuilder:
         ``earlier`` is the pack that models were carried from. With ``functions`` None, its functions stay.
         """
         spec = self.traits.complete(spec)
-        table = groups_table.in_order(groups_table.join(self.records), spec.keys)
+        self.read_records(store)
+        table = groups_table.in_order(self._give_up_records(), spec.keys)
         stored = store.list(SHARDS)
         for file in (*self.shards, *self.record_files):
             if fault := size_fault(file, stored.pop(file.name, None)):
@@ -136,3 +159,13 @@ class PackBuilder:
         )
         store.put(MANIFEST, data := manifest.to_bytes())
         return Pack(store, manifest, digest(data)), table
+
+    def _give_up_records(self) -> pa.Table:
+        table, self.records = groups_table.join(self.records), []
+        return table
+
+
+def _read_records(store: Store, unread: tuple[File, int]) -> pa.Table:
+    file, first_entry = unread
+    data = VerifiedFile(store, file, use_cache=False).read()
+    return groups_table.shifted(pq.ParquetFile(pa.py_buffer(data)).read(use_threads=False), first_entry)

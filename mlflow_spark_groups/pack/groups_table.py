@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mlflow_spark_groups.columns import keys
@@ -17,6 +19,7 @@ from mlflow_spark_groups.pack.index import key_names, keys_of
 
 PAGE = 16384  # rows in a row group: finding one key reads one, and a footer that lists them all
 METRIC = "metric:"
+_COMPACTED_FROM, _REPEATS = 4096, 32
 FIELDS = {
     "level": pa.int8(),
     "entry": pa.int64(),  # the model's position across all shards, or -1
@@ -74,9 +77,37 @@ def join(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default")
 
 
+def compact(table: pa.Table) -> pa.Table:
+    """An equal table, in which a column with one value throughout takes next to no memory."""
+    for at, column in enumerate(table.columns):
+        if (repeating := _as_repeats(column)) is not None:
+            table = table.set_column(at, table.field(at), repeating)
+    return table
+
+
+def _as_repeats(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """A long column of one value, as one short chunk many times over. Most of a table's columns are such."""
+    if len(column) < _COMPACTED_FROM:
+        return None
+    is_comparable = pa.types.is_integer(column.type) or column.type in (pa.string(), pa.bool_())
+    if column.null_count < len(column) and (
+        column.null_count or not is_comparable or not pc.all(pc.equal(column, column[0])).as_py()
+    ):
+        return None
+    size = -(-len(column) // _REPEATS)
+    chunk = pa.nulls(size, column.type) if column.null_count else pa.repeat(column[0], size)
+    return pa.chunked_array([chunk] * _REPEATS)[: len(column)]
+
+
 def in_order(table: pa.Table, columns: Sequence[Column]) -> pa.Table:
-    identity = ["level", *key_names(len(columns))]
-    table = table.take(keys.sort_order([table[name] for name in identity]))
+    """Sorted by level and key. A caller that keeps no reference to the table needs room for one more column."""
+    identity, schema = ["level", *key_names(len(columns))], table.schema
+    order = keys.sort_order([one_chunk(table[name]) for name in identity])
+    parts = table.columns
+    del table
+    for at in range(len(parts)):
+        parts[at] = _as_repeats(parts[at]) or parts[at].take(order)
+    table = pa.table(parts, schema=schema)
     repeated = np.flatnonzero(~keys.changes([one_chunk(table[name]) for name in identity], len(table)))
     if repeated.size:
         key = keys.describe(columns, keys_of(table, len(columns)), repeated[0])
@@ -91,10 +122,10 @@ def shifted(table: pa.Table, offset: int) -> pa.Table:
 
 
 def to_parquet(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()  # which, unlike Arrow's buffers, becomes bytes without a copy
     texts = [name for name, kind in FIELDS.items() if kind == pa.string()]
     pq.write_table(table, sink, PAGE, compression="zstd", use_dictionary=texts, write_statistics=False)
-    return sink.getvalue().to_pybytes()
+    return sink.getvalue()
 
 
 def page_starts(table: pa.Table, key_count: int) -> list[list[str | None]]:

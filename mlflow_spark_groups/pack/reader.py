@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,15 @@ from mlflow_spark_groups.errors import DamagedPackError, MissingFileError
 from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.checksums import DamagedFileError, VerifiedFile, size_fault
 from mlflow_spark_groups.pack.groups_table import PAGE
-from mlflow_spark_groups.pack.index import Comparable, KeyIndex, Page, comparable, key_names, keys_of
+from mlflow_spark_groups.pack.index import (
+    BYTES_PER_KEY,
+    Comparable,
+    KeyIndex,
+    Page,
+    comparable,
+    key_names,
+    keys_of,
+)
 from mlflow_spark_groups.pack.manifest import (
     GROUPS,
     LONGEST_MANIFEST,
@@ -38,7 +47,7 @@ T = TypeVar("T")
 FEW_KEYS = 8  # up to here keys are found page by page; more load the index of all keys
 _PREFETCH = 256  # blocks: well within the disk cache
 _PROGRAM = [field.name for field in PROGRAM_FIELDS]
-_BYTES_PER_KEY_COLUMN = 100  # in the index or a page's dict, roughly
+_FETCHED_WHOLE = 32 << 20  # bytes; of a larger file, only the columns that are read are fetched
 
 
 def read_manifest(store: Store, checksum: str) -> Manifest:
@@ -110,7 +119,7 @@ class Pack:
             metadata = self.cached(file.name, footer)
             reader = pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
             if block is None:
-                source.fetch(0, file.size)
+                self._fetch_columns(file, source, metadata, columns)
                 self._check_bytes(file, source, metadata, columns)
                 return reader.read(columns, use_threads=False)
             if self.store.local_path is None:
@@ -120,6 +129,17 @@ class Pack:
             raise DamagedFileError(
                 file.name, str(self.store), f"is not a table of a pack ({error})"
             ) from error
+
+    def _fetch_columns(
+        self, file: File, source: VerifiedFile, metadata: pq.FileMetaData, columns: Sequence[str] | None
+    ) -> None:
+        if self.store.local_path is not None:
+            return
+        if file.size <= _FETCHED_WHOLE:
+            return source.fetch(0, file.size)
+        spans = [_span(metadata.row_group(i), columns) for i in range(metadata.num_row_groups)]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda span: source.fetch(*span), spans))
 
     def _check_rows(self, file: File, metadata: pq.FileMetaData) -> None:
         rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
@@ -155,8 +175,8 @@ class Pack:
         def make() -> tuple[tuple[KeyIndex, np.ndarray], int]:
             table = self.groups([*self._identity_columns, "entry"])
             index = KeyIndex(table, len(self.spec.keys))
-            entries = np.append(table["entry"].to_numpy(), -1)
-            return (index, entries), table.nbytes + _BYTES_PER_KEY_COLUMN * len(table) * len(self.spec.keys)
+            entries = np.concatenate([*table["entry"].chunks, [-1]])
+            return (index, entries), index.nbytes + entries.nbytes
 
         return self.cached("index", make)
 
@@ -179,7 +199,7 @@ class Pack:
 
         def make() -> tuple[Page, int]:
             table = self._read(self.manifest.files[0], page, [*self._identity_columns, "entry"])
-            return Page(table), _BYTES_PER_KEY_COLUMN * len(table) * table.num_columns
+            return Page(table), BYTES_PER_KEY * len(table) * table.num_columns
 
         found = self.cached(("page", page), make).find(identity)
         return found and (page, *found)
@@ -239,7 +259,7 @@ class Pack:
     @cached_property
     def block_starts(self) -> np.ndarray:
         """The first entry of each block, then the number of entries."""
-        return np.cumsum([0, *(size for shard in self.manifest.shards for size in shard.blocks)])
+        return np.cumsum(np.fromiter(chain([0], *(shard.blocks for shard in self.manifest.shards)), np.int64))
 
     def block_of(self, entries: Any) -> Any:
         return self.block_starts.searchsorted(entries, "right") - 1

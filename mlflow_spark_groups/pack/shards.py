@@ -14,6 +14,7 @@ from mlflow_spark_groups.pack import cache
 from mlflow_spark_groups.pack.manifest import SHARDS, File
 
 BLOCK = 1 << 20  # uncompressed bytes after which a row group ends; one key reads one
+MOST_BLOCKS = 128  # in a shard, since reading one block parses a footer that describes them all
 Put = Callable[[str, bytes], None]  # stores a file of the pack under its name
 
 
@@ -42,7 +43,7 @@ class ShardWriter:
             start = stop
             if self._waiting_bytes >= BLOCK:
                 self._write_block()
-                if self._sink.tell() >= self._limit:
+                if self._sink.tell() >= self._limit or len(self._blocks) == MOST_BLOCKS:
                     self.end_shard()
 
     def _write_block(self) -> None:
