@@ -14,6 +14,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="dummy-key-id",
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
+    MLFLOW_SPARK_GROUPS_COMPILE="always",  # or jobs as small as these would never reach the compiled kernels
     PYSPARK_PYTHON=sys.executable,
     PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
 )

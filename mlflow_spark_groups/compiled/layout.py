@@ -104,7 +104,8 @@ def unflatten(flat: Flat, classes: Sequence[Any] = ()) -> Program:
     if header[TREES]:
         terms = _unflatten_trees(header[TREES], code, numbers)
     else:
-        terms = numbers.take(len(base) * len(sources)).reshape(len(base), len(sources))
+        weights = 0 if header[LINK] == Link.SOURCES else len(sources)
+        terms = numbers.take(len(base) * weights).reshape(len(base), weights)
     head = Head(
         sources, base, terms, Link(header[LINK]), tuple(classes), divisor, cutoff, slack, bool(float32)
     )

@@ -6,7 +6,9 @@ The scoring kernel reads memory without bounds checks, so every position that it
 import numpy as np
 
 from mlflow_spark_groups.compiled import layout as at
-from mlflow_spark_groups.compiled.jit import helper, kernel
+from mlflow_spark_groups.compiled import numpy_trees
+from mlflow_spark_groups.compiled.jit import helper
+from mlflow_spark_groups.compiled.kernel_common import tree_code, tree_numbers
 from mlflow_spark_groups.compiled.program import Link, Op
 
 # Siblings are adjacent, so a step down is `left + (x > value)` and needs no branch. `column` is a table
@@ -23,7 +25,7 @@ def check_steps(code: np.ndarray, n_numbers: int, n_words: int) -> bool:
         op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
         sources, values = code[position + at.STEP_SOURCES], code[position + at.STEP_VALUES]
         words = code[position + at.STEP_WORDS]
-        if op < 0 or op > Op.ONE_HOT or flag < 0 or sources < 0 or values < 0 or words < 0:
+        if op < 0 or op > Op.SIGMOID or flag < 0 or sources < 0 or values < 0 or words < 0:
             return False
         position += at.STEP_HEADER
         for source in code[position : position + sources]:
@@ -35,30 +37,28 @@ def check_steps(code: np.ndarray, n_numbers: int, n_words: int) -> bool:
         elif op == Op.ONE_HOT:
             sound &= sources == 1
             width += flag - 1
+        elif op == Op.DENSE:
+            sound &= values == flag * (sources + 1)
+            width += flag - sources
         width += 0 if op == Op.REQUIRE else sources
         position, used, n_words = position + sources, used + values, n_words - words
     sound &= position == code[at.HEAD_CODE] and used == code[at.HEAD_NUMBERS] and n_words >= 0
-    sources, scores = code[position], code[at.SCORES]
+    sources, scores, link = code[position], code[at.SCORES], code[at.LINK]
     for source in code[position + 1 : position + 1 + sources]:
         sound &= 0 <= source < width
-    weights = 0 if code[at.TREES] else sources * scores
-    sound &= (
-        0 <= sources < len(code) - position and width == code[at.WIDTH] and 0 <= code[at.LINK] <= Link.VOTE
-    )
+    weights = 0 if code[at.TREES] or link == Link.SOURCES else sources * scores
+    sound &= 0 <= sources < len(code) - position and width == code[at.WIDTH] and 0 <= link <= Link.SOURCES
+    sound &= link != Link.SOURCES or sources == scores
     return sound and scores > 0 and used + at.BASE + scores + weights <= n_numbers
 
 
-@helper(boundscheck=True)
+@helper(uncompiled=numpy_trees.lay_out_trees, boundscheck=True)
 def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray, scratch: np.ndarray) -> bool:
-    sources, count = code[at.HEAD_CODE] + 1, code[at.TREES]
-    header = sources + code[sources - 1]
-    leaf_width, n_nodes, n_splits = code[header], code[header + 1], code[header + 2]
-    sizes = header + 3
+    sources, leaf_width, n_nodes, n_splits, sizes = tree_code(code)
+    thresholds, leaves, sets = tree_numbers(code)
+    count = code[at.TREES]
     features = sizes + 2 * count
     flags = features + n_nodes
-    thresholds = code[at.HEAD_NUMBERS] + at.BASE + code[at.SCORES]
-    leaves = thresholds + n_splits
-    sets = leaves + (n_nodes - n_splits) * leaf_width
     if count < 0 or leaf_width < 1 or not 0 <= n_splits < n_nodes or sets > len(numbers):
         return False
     place, level = scratch[0], scratch[1]  # of each stored node
@@ -101,7 +101,6 @@ def lay_out_trees(code: np.ndarray, numbers: np.ndarray, nodes: np.ndarray, scra
     return root == n_nodes and split == n_splits
 
 
-@kernel(boundscheck=True)
 def load(
     code: np.ndarray,
     code_at: np.ndarray,

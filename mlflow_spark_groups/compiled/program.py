@@ -1,4 +1,4 @@
-"""A model as plain arrays: preprocessing steps, then a linear model or trees.
+"""A model as plain arrays: preprocessing steps or a network's layers, then a linear model or trees.
 
 A program works on a table of float64 columns. It starts as the model's inputs, each step appends the
 columns it makes, and the head reads any of them. A null is NaN. Text is read only by ``Op.LOOKUP``.
@@ -38,6 +38,10 @@ class Op(IntEnum):
     REQUIRE = 10  # makes no columns; the flag is a Require
     LOOKUP = 11  # values: the results for null, for unknown and for each key, then any numeric keys
     ONE_HOT = 12  # the flag is the width; a code outside 0..width-1 gives zeros
+    DENSE = 13  # the flag is the width; values: for each column made, a bias and a weight per source
+    RELU = 14
+    TANH = 15
+    SIGMOID = 16
 
 
 class Rounding(IntEnum):
@@ -58,7 +62,7 @@ class Require(IntEnum):
 
 
 class Link(IntEnum):
-    """How a head's scores become the answer. From ``SHARES`` on, the model is a classifier.
+    """How a head's scores become the answer. From ``SHARES`` to ``VOTE``, the model is a classifier.
 
     Its label is that of the first highest score or, given one score, the second class if the score
     is above the cutoff.
@@ -73,6 +77,23 @@ class Link(IntEnum):
     SOFTMAX = 6
     ONE_VS_REST = 7  # a logistic per class, normalised
     VOTE = 8  # labels only
+    ISOLATION = 9  # -2 ** -score says how normal a row is, and below the cutoff it is an outlier
+    NEAREST = 10  # each score is x . c - c . c / 2, for a cluster's centre c
+    PROJECTION = 11  # the scores are a transformer's columns
+    SOURCES = 12  # so are the head's sources themselves; there are no weights
+
+
+class Method(IntEnum):
+    """What a program is asked for, by the name of the model's method."""
+
+    PREDICT = 0
+    PREDICT_PROBA = 1
+    DECISION_FUNCTION = 2
+    SCORE_SAMPLES = 3
+    TRANSFORM = 4
+
+
+METHODS = {method.name.lower(): method.value for method in Method}
 
 
 class Step(NamedTuple):
@@ -85,7 +106,7 @@ class Step(NamedTuple):
     @property
     def width(self) -> int:
         """How many columns the step makes."""
-        if self.op == Op.ONE_HOT:
+        if self.op in (Op.ONE_HOT, Op.DENSE):
             return self.flag
         return 0 if self.op == Op.REQUIRE else len(self.sources)
 

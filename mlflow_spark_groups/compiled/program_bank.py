@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.arrays import one_chunk
-from mlflow_spark_groups.compiled import layout
+from mlflow_spark_groups.compiled import kernels, layout, load_kernel
 from mlflow_spark_groups.compiled.input_matrix import Inputs, text_buffers
-from mlflow_spark_groups.compiled.program import Link, Program
-from mlflow_spark_groups.errors import DamagedPackError
+from mlflow_spark_groups.compiled.program import Link, Method, Program
+from mlflow_spark_groups.errors import DamagedPackError, InputError
 
 # A program's columns in a shard. A model that did not compile has empty lists.
 PROGRAM_FIELDS = (
@@ -62,10 +62,6 @@ class Bank:
         self.arrays: tuple[np.ndarray, ...] = ()
         if not self.compiled.any():
             return
-        from mlflow_spark_groups.compiled import load_kernel, score_kernel  # these import Numba
-
-        self._kernel = score_kernel.score
-
         sets = one_chunk(table["classes"]).dictionary_encode()
         label_set = sets.indices.to_numpy().astype(np.int64)
         class_lists = [json.loads(text) for text in sets.dictionary.to_pylist()]
@@ -78,18 +74,26 @@ class Bank:
             first = code_at[:-1][self.compiled]
             link, scores = code[first + layout.LINK], code[first + layout.SCORES]
             answers = np.where((scores == 1) & (link > Link.SHARES) | (link == Link.LOGISTIC), 2, scores)
+            answers[(link == Link.ISOLATION) | (link == Link.NEAREST)] = 1
             expected = n_classes[label_set[self.compiled]] if classes else width
             sound = (code[first + layout.INPUTS] == inputs) & (answers == expected)
-            sound &= (link >= Link.SHARES) == bool(classes)
+            sound &= ((link >= Link.SHARES) & (link <= Link.VOTE)) == bool(classes)
 
             nodes_at = self._count_nodes(code, code_at)
             nodes = np.empty(nodes_at[-1], load_kernel.NODE)
             scratch = np.empty((2, np.diff(nodes_at).max()), np.int64)
+            # Microseconds that the kernels take uncompiled, roughly: to visit a program, and for each row.
+            trees, columns = code[first + layout.TREES], code[first + layout.WIDTH]
+            terms = np.where(trees, trees, np.diff(numbers_at)[self.compiled])
+            self._visit = float(100 + 300 * trees.any() + 0.02 * nodes_at[-1] / len(first))
+            self._row = float(3 + 0.5 * columns.mean() + 0.25 * terms.mean())
+            load = kernels.for_work(1e-6 * (len(first) * (20 + 300 * trees.any()) + 0.1 * nodes_at[-1])).load
             if not (
-                sound.all()
-                and load_kernel.load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)
+                sound.all() and load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)
             ):
                 raise ValueError("positions out of range")
+        except InputError:
+            raise
         except (LookupError, ValueError) as error:
             raise DamagedPackError(
                 "A compiled model does not follow the pack format. Log it again."
@@ -110,7 +114,8 @@ class Bank:
         """A bank whose only slot holds this program."""
         columns = program_columns([layout.flatten(program)], [program.head.classes])
         table = pa.table(columns, schema=pa.schema(PROGRAM_FIELDS))
-        return cls(table, program.inputs, program.head.classes, len(program.head.base))
+        width = 1 if program.head.link in (Link.ISOLATION, Link.NEAREST) else len(program.head.base)
+        return cls(table, program.inputs, program.head.classes, width)
 
     @property
     def nbytes(self) -> int:
@@ -122,22 +127,27 @@ class Bank:
         order: np.ndarray,
         starts: np.ndarray,
         slots: np.ndarray,
-        proba: bool,
+        method: int,
         out: np.ndarray,
         status: np.ndarray,
     ) -> None:
         """Score rows ``order[starts[i]:starts[i + 1]]`` with the program in ``slots[i]``.
 
-        Positions are int64. ``out`` is float64 and gets a regressor's values, a classifier's
-        probabilities or, in one column, the position of its label. ``status`` is int8 and starts as zeros.
+        Positions are int64, and ``method`` is a `Method`. ``out`` is float64 and gets the method's values or, in
+        one column, the position of a classifier's label. ``status`` is int8 and starts as zeros. The rows of a
+        program that lacks the method are refused.
         """
-        self._kernel(self.arrays, tuple(inputs), order, starts, slots, proba, out, status)
+        # The rest of `order` is for other banks, whose programs are probably like these.
+        groups = len(slots) * len(order) / max(int(starts[-1] - starts[0]), 1)
+        score = kernels.for_work(1e-6 * (groups * self._visit + len(order) * self._row)).score
+        score(self.arrays, tuple(inputs), order, starts, slots, int(method), out, status)
 
 
-def run(program: Program, inputs: Inputs, proba: bool, bank: Bank) -> tuple[np.ndarray, np.ndarray]:
+def run(program: Program, inputs: Inputs, method: int, bank: Bank) -> tuple[np.ndarray, np.ndarray]:
     """Score every row with ``Bank.of(program)``. Gives ``out`` and ``status``."""
     head, rows = program.head, inputs.matrix.shape[1]
-    width = (len(head.classes) if proba else 1) if head.classes else len(head.base)
+    gives_label = method == Method.PREDICT and (head.classes or head.link == Link.NEAREST)
+    width = 1 if gives_label else len(head.classes or head.base)
     out, status = np.empty((rows, width)), np.zeros(rows, np.int8)
-    bank.score(inputs, np.arange(rows), np.array([0, rows]), np.zeros(1, np.int64), proba, out, status)
+    bank.score(inputs, np.arange(rows), np.array([0, rows]), np.zeros(1, np.int64), method, out, status)
     return out, status

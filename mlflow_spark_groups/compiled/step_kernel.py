@@ -40,16 +40,41 @@ def _apply(op: int, source: Array, value: float, made: Array) -> None:
         shift = value if op == Op.ADD else -value if op == Op.SUBTRACT else 0.0
         for row in range(len(made)):
             made[row] = source[row] * factor + shift
+    elif op == Op.RELU:
+        for row in range(len(made)):
+            made[row] = 0.0 if source[row] < 0 else source[row]
     else:
         for row in range(len(made)):
             x = source[row]
             if op == Op.AS_MISSING:
                 x = np.nan if x == value else x
+            elif op == Op.TANH:
+                x = np.tanh(x)
+            elif op == Op.SIGMOID:
+                x = 1 / (1 + np.exp(-x))
             elif op == Op.IS_MISSING:
                 x = 1.0 if x != x else 0.0
             elif x != x if op == Op.FILL else x < value if op == Op.AT_LEAST else x > value:
                 x = value
             made[row] = x
+
+
+@helper()
+def _dense(sources: Array, values: Array, table: Array, span: int, made: Array) -> None:
+    """One unit of a layer. Taking four sources at a time saves most of the loads and stores of ``made``."""
+    rows, whole = len(made), len(sources) & ~3
+    for row in range(rows):
+        made[row] = values[0]
+    for j in range(0, whole, 4):
+        a, b = window(table, sources[j] * span, rows), window(table, sources[j + 1] * span, rows)
+        c, d = window(table, sources[j + 2] * span, rows), window(table, sources[j + 3] * span, rows)
+        of_a, of_b, of_c, of_d = values[j + 1], values[j + 2], values[j + 3], values[j + 4]
+        for row in range(rows):
+            made[row] += (a[row] * of_a + b[row] * of_b) + (c[row] * of_c + d[row] * of_d)
+    for j in range(whole, len(sources)):
+        a, of_a = window(table, sources[j] * span, rows), values[j + 1]
+        for row in range(rows):
+            made[row] += a[row] * of_a
 
 
 @helper()
@@ -86,7 +111,7 @@ def run_steps(
     for _ in range(code[at.STEPS]):
         op, flag = code[position + at.STEP_OP], code[position + at.STEP_FLAG]
         count, n_words = code[position + at.STEP_SOURCES], code[position + at.STEP_WORDS]
-        sources, values = position + at.STEP_HEADER, numbers[used : used + code[position + at.STEP_VALUES]]
+        sources, values = position + at.STEP_HEADER, window(numbers, used, code[position + at.STEP_VALUES])
         kind, any_single = 0, False
         for j in range(count):
             kind = max(kind, kinds[code[sources + j]])
@@ -94,13 +119,23 @@ def run_steps(
         by_type = op == Op.REQUIRE and flag == Require.NOT_FLOAT32
         if any_single if by_type else kind > (TEXT if n_words else DOUBLE):
             return False
-        n_made = 0 if op == Op.REQUIRE else flag if op == Op.ONE_HOT else count
+        widens = op == Op.ONE_HOT or op == Op.DENSE
+        n_made = 0 if op == Op.REQUIRE else flag if widens else count
         single = op == Op.TO_FLOAT32 or (op <= Op.FILL and flag != Rounding.NONE and kind == SINGLE)
         for j in range(n_made):
             kinds[width + j] = SINGLE if single else DOUBLE
-        for j in range(0 if by_type else n_made if op == Op.ONE_HOT else count):
-            source = window(table, code[sources + (0 if op == Op.ONE_HOT else j)] * span, rows)
+        for j in range(0 if by_type else n_made if widens else count):
             made = window(table, (0 if op == Op.REQUIRE else width + j) * span, rows)
+            if op == Op.DENSE:
+                _dense(
+                    window(code, sources, count),
+                    window(values, j * (count + 1), count + 1),
+                    table,
+                    span,
+                    made,
+                )
+                continue
+            source = window(table, code[sources + (0 if widens else j)] * span, rows)
             if op == Op.REQUIRE:
                 for row in range(rows):
                     x = source[row]

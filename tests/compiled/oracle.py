@@ -3,11 +3,13 @@
 import pickle
 import warnings
 from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from mlflow_spark_groups.compiled import kernels
 from mlflow_spark_groups.compiled.input_matrix import REFUSED, read_columns
 from mlflow_spark_groups.compiled.layout import flatten, unflatten
 from mlflow_spark_groups.compiled.program import NotCompilable, Trees
@@ -107,10 +109,26 @@ def inputs_of(rows):
     return read_columns(columns, len(rows))
 
 
-def run_bank(bank, rows, width, proba=False):
+def uncompiled():
+    """Within this, the kernels run as they do for a small job."""
+    return mock.patch.object(kernels, "for_work", return_value=kernels.UNCOMPILED)
+
+
+def assert_every_way_agrees(bank, rows, width, method):
+    """Uncompiled or compiled, and with few rows or many, which walk trees in different ways."""
+    sample = rows.iloc[:: len(rows) // 20 + 1]
+    for count in (len(sample), 5):
+        found, status = run_bank(bank, sample[:count], width, method)
+        with uncompiled():
+            expected, expected_status = run_bank(bank, sample[:count], width, method)
+        assert status.tolist() == expected_status.tolist()
+        np.testing.assert_allclose(found[status == 0], expected[status == 0], rtol=1e-12, atol=1e-14)
+
+
+def run_bank(bank, rows, width, method=0):
     out, status = np.empty((len(rows), width)), np.zeros(len(rows), np.int8)
     whole = (np.arange(len(rows)), np.array([0, len(rows)]), np.zeros(1, np.int64))
-    bank.score(inputs_of(rows), *whole, proba, out, status)
+    bank.score(inputs_of(rows), *whole, method, out, status)
     return out, status
 
 
@@ -135,6 +153,8 @@ class Compiled:
         assert_same(entries.decode(entries.from_table(table, 0)), model)
         self.classes, self.width = entry.classes, len(program.head.base)
         self.bank = Bank(table, frame.shape[1], self.classes, self.width)
+        with uncompiled():
+            assert_same(Bank(table, frame.shape[1], self.classes, self.width).arrays, self.bank.arrays)
 
     def check(self, rows, *, answered=0.9, steps_aside=False):
         """Answers are the model's own; so are refusals, unless the program may step aside."""
@@ -143,6 +163,7 @@ class Compiled:
             proba = method == "predict_proba"
             width = (len(self.classes) if proba else 1) if self.classes else self.width
             out, status = run_bank(self.bank, rows, width, proba)
+            assert_every_way_agrees(self.bank, rows, width, proba)
             assert (status == 0).sum() >= answered * len(rows)
             if (status != REFUSED).any():
                 self._compare(

@@ -1,5 +1,6 @@
 """Banks of several programs, and of damaged ones."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -85,24 +86,34 @@ def damage(flat, rng):
     )
 
 
+def _bank_or_none(table):
+    try:
+        return Bank(table, ROWS.shape[1], CLASSES)
+    except DamagedPackError:
+        return None
+
+
 @pytest.mark.parametrize("slot", [0, 1, 2, 3, 5])
 def test_a_damaged_program_is_refused_or_harmless(slot):
     entry = entries.encode(models()[slot], list(ROWS), set())
     rng = np.random.default_rng(slot)
     inputs, outcomes = oracle.inputs_of(ROWS), set()
     whole = (np.arange(len(ROWS)), np.array([0, len(ROWS)]), np.zeros(1, np.int64))
-    for _ in range(500):
-        try:
-            bank = Bank(
-                entries.to_table([entry._replace(flat=damage(entry.flat, rng))]), ROWS.shape[1], CLASSES
-            )
-        except DamagedPackError:
+    for trial in range(500):
+        table = entries.to_table([entry._replace(flat=damage(entry.flat, rng))])
+        with oracle.uncompiled():
+            also = _bank_or_none(table)
+        bank = _bank_or_none(table)
+        assert (bank is None) == (also is None)
+        if bank is None:
             outcomes.add("refused")
             continue
+        oracle.assert_same(bank.arrays, also.arrays)
         for proba in (False, True):
             out = np.zeros((len(ROWS), len(CLASSES) if proba else 1))
             status = np.zeros(len(ROWS), np.int8)
-            bank.score(inputs, *whole, proba, out, status)
+            with oracle.uncompiled() if trial % 20 == 0 else nullcontext():
+                also.score(inputs, *whole, proba, out, status)
             assert proba or np.isin(out, range(len(CLASSES))).all()
         outcomes.add("scored")
     assert outcomes == {"refused", "scored"}

@@ -19,7 +19,6 @@ import sys
 import numpy as np, pandas as pd
 from sklearn.tree import DecisionTreeRegressor
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.compiled import score_kernel  # so few rows are scored without it
 from mlflow_spark_groups.engines.spark import shipping
 
 assert sg.__file__.startswith(sys.argv[1]), sg.__file__
