@@ -73,7 +73,11 @@ class Bank:
                 row[: len(members)] = [column_of[label] for label in members]
             first = code_at[:-1][self.compiled]
             link, scores = code[first + layout.LINK], code[first + layout.SCORES]
-            answers = np.where((scores == 1) & (link > Link.SHARES) | (link == Link.LOGISTIC), 2, scores)
+            answers = np.where(
+                (scores == 1) & (link > Link.SHARES) & (link <= Link.VOTE) | (link == Link.LOGISTIC),
+                2,
+                scores,
+            )
             answers[(link == Link.ISOLATION) | (link == Link.NEAREST)] = 1
             expected = n_classes[label_set[self.compiled]] if classes else width
             sound = (code[first + layout.INPUTS] == inputs) & (answers == expected)

@@ -66,7 +66,7 @@ def _descend_together(
             else:
                 below = _child_general(nodes, place, numbers, table, span, row)
             ahead += pace
-            prefetch(nodes, ahead if pace else np.int64(below))
+            prefetch(nodes, unsigned(ahead) if pace else below)
             moved, walks[walk] = moved | (below ^ place), below
             row = 0 if row + 1 == rows else row + 1
         if not moved:

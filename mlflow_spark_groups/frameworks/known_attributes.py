@@ -70,6 +70,29 @@ _TRANSFORMERS = {
         transformer_weights transformers transformers_ verbose_feature_names_out
     """,
 }
+_ISOLATION = """
+    _average_path_length_per_tree _decision_path_lengths _max_features _max_samples _n_samples _sample_weight
+    _seeds bootstrap bootstrap_features contamination estimator estimator_ estimator_params estimators_
+    estimators_features_ max_features max_samples max_samples_ n_estimators offset_ oob_score warm_start
+"""
+_K_MEANS = """
+    _algorithm _batch_size _counts _ewa_inertia _ewa_inertia_min _init_size _n_features_out _n_init
+    _n_since_last_reassign _n_threads _no_improvement _tol algorithm batch_size cluster_centers_
+    compute_labels copy_x inertia_ init init_size labels_ max_iter max_no_improvement n_clusters n_init
+    n_iter_ n_steps_ reassignment_ratio tol
+"""
+_PCA = """
+    _fit_svd_solver components_ copy explained_variance_ explained_variance_ratio_ iterated_power mean_
+    n_components n_components_ n_oversamples n_samples_ noise_variance_ power_iteration_normalizer
+    singular_values_ svd_solver tol whiten
+"""
+_PERCEPTRON = """
+    _best_coefs _best_intercepts _coef_indptr _intercept_indptr _no_improvement_count _optimizer
+    _random_state activation alpha batch_size best_loss_ best_validation_score_ beta_1 beta_2 coefs_
+    early_stopping epsilon hidden_layer_sizes intercepts_ learning_rate learning_rate_init loss loss_
+    loss_curve_ max_fun max_iter momentum n_iter_ n_iter_no_change n_layers_ n_outputs_ nesterovs_momentum
+    out_activation_ power_t shuffle solver t_ tol validation_fraction validation_scores_ warm_start
+"""
 _SEARCHES = """
     _checked_cv_orig _n_samples_orig aggressive_elimination all_cv_results_ best_estimator_ best_index_
     best_params_ best_score_ cv cv_results_ error_score estimator factor max_resources max_resources_
@@ -126,6 +149,10 @@ _OTHERS = """
 _BY_PACKAGE = {
     ("sklearn.linear_model.", "sklearn.svm._classes.Linear"): _LINEAR,
     ("sklearn.tree.", "sklearn.ensemble._forest.", "sklearn.ensemble._gb.", "sklearn.ensemble._hist"): _TREES,
+    ("sklearn.ensemble._iforest.",): _ISOLATION,
+    ("sklearn.cluster._kmeans.",): _K_MEANS,
+    ("sklearn.decomposition._pca.",): _PCA,
+    ("sklearn.neural_network._multilayer_perceptron.",): _PERCEPTRON,
     ("sklearn.model_selection.",): _SEARCHES,
     ("lightgbm.",): _LIGHTGBM,
     ("xgboost.",): _XGBOOST,

@@ -14,8 +14,9 @@ import pandas as pd
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.compiled.input_matrix import read_columns
 from mlflow_spark_groups.compiled.layout import unflatten
-from mlflow_spark_groups.compiled.program import Head, Op, Program, Trees
+from mlflow_spark_groups.compiled.program import METHODS, Head, Link, Op, Program, Trees
 from mlflow_spark_groups.compiled.program_bank import Bank, run
+from mlflow_spark_groups.compiled.score_kernel import has_method
 from mlflow_spark_groups.compiled.tolerance import close, scale_of
 from mlflow_spark_groups.frameworks.entries import Entry
 
@@ -26,7 +27,7 @@ _INVERSES = {Op.ADD: np.subtract, Op.SUBTRACT: np.add, Op.MULTIPLY: np.divide, O
 def disagreement(
     model: Any, entry: Entry, features: Sequence[str], rows: pd.DataFrame | None = None
 ) -> str | None:
-    """How the entry's program differs from the model's ``predict`` or ``predict_proba``, if it does.
+    """How the entry's program differs from the model, in any method that it stands for, if it does.
 
     They are compared on a sample of ``rows``, and on rows made from the program's thresholds and categories.
     Rows that the kernel passes on to the model, or that the model refuses, do not count.
@@ -34,7 +35,7 @@ def disagreement(
     if entry.flat is None or frameworks.of(model).self_scoring:
         return None
     program, framework = unflatten(entry.flat, entry.classes), frameworks.named(entry.kind)
-    bank, scale = Bank.of(program), 0.0
+    bank, scales = Bank.of(program), defaultdict[str, float](float)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         made = _made_up_rows(program, framework.categories(frameworks.of(model).last_step(model)))
         frames = [made.set_axis(list(features), axis=1)]
@@ -50,8 +51,8 @@ def disagreement(
                 if found.shape != expected.shape:
                     agrees = np.zeros((len(found), 1), bool)
                 elif not entry.classes:
-                    scale = max(scale, scale_of(expected))
-                    agrees = close(found, expected, single=single, scale=scale)
+                    scales[method] = max(scales[method], scale_of(expected))
+                    agrees = close(found, expected, single=single, scale=scales[method])
                 elif method == "predict":
                     agrees = (found == expected.astype(object)) | tied[taken, None]
                 else:
@@ -75,8 +76,10 @@ def _answers(
     classes = np.array(program.head.classes, object)
     columns = [c.to_numpy() if isinstance(c.dtype, np.dtype) else c.array for _, c in rows.items()]
     inputs, complete = read_columns(columns, len(rows)), rows.notna().all(axis=1).to_numpy(bool)
-    for method in ("predict_proba", "predict") if len(classes) else ("predict",):
-        found, status = run(program, inputs, method == "predict_proba", bank)
+    for method, number in reversed(METHODS.items()):  # probabilities come before labels
+        if not has_method(program.head.link, number):
+            continue
+        found, status = run(program, inputs, number, bank)
         for taken in filter(np.any, (status == 0, (status == 0) & complete)):
             expected = None
             with suppress(Exception):  # if nulls are what the model refuses, the second try has none
@@ -93,9 +96,17 @@ def _answers(
 
 def _probe_values(head: Head, random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
     """Columns that the head reads, each with values that make a difference to it."""
+    if head.link == Link.NEAREST and not isinstance(head.terms, Trees):
+        for column, centres in zip(head.sources, head.terms.T, strict=True):
+            yield column, random.normal(centres.mean(), centres.std() or 1, size=16)
+        return
     if not isinstance(head.terms, Trees):
         # Terms of about one keep probabilities away from 0 and 1, where any two models agree.
-        for column, weight in zip(head.sources, np.abs(head.terms).max(axis=0), strict=True):
+        for column, weight in zip(
+            head.sources,
+            np.abs(head.terms).max(axis=0) if head.terms.size else np.ones(len(head.sources)),
+            strict=True,
+        ):
             yield column, random.normal(size=16) / (weight if weight > 1e-9 else 1)
         return
     trees = head.terms
@@ -130,6 +141,9 @@ def _made_up_rows(program: Program, categories: Mapping[int, Sequence[Any]]) -> 
                 words[source] += [*step.words, "an unknown category"]
             else:
                 numbers[source].append(np.append(keys, keys.max(initial=0) + 1))
+        elif step.op == Op.DENSE:
+            for source in step.sources:
+                numbers[source].append(random.normal(size=16))
         elif step.op <= Op.AS_MISSING or step.op == Op.TO_FLOAT32:
             for i, source in enumerate(step.sources):
                 inverse = _INVERSES.get(step.op)

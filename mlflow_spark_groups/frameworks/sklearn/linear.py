@@ -18,6 +18,14 @@ _REGRESSORS = """
 """.split()  # noqa: SIM905
 
 
+def slack_of(weights: np.ndarray, gives_labels: bool = False) -> float:
+    """A sum in another order differs by a few roundings of its terms.
+
+    A float32 model's numbers have a tolerance 10,000 times as wide, and its labels have none.
+    """
+    return 1e-15 if weights.dtype != np.float32 else 1e-6 if gives_labels else 1e-11
+
+
 def _head(model: Any, builder: Builder, table: Table, link: Link, classes: tuple[Any, ...] = ()) -> Head:
     if not isinstance(model.coef_, np.ndarray):
         raise NotCompilable(f"{type(model).__name__} has sparse coefficients")
@@ -25,10 +33,7 @@ def _head(model: Any, builder: Builder, table: Table, link: Link, classes: tuple
     builder.require(columns, Require.FINITE)
     weights = model.coef_.reshape(-1, len(columns))
     base = np.broadcast_to(np.asarray(model.intercept_, np.float64), len(weights))
-    # A sum in another order differs by a few roundings of its terms. A float32 model's numbers have a
-    # tolerance 10,000 times as wide, and its labels have none.
-    slack = 1e-15 if weights.dtype != np.float32 else 1e-6 if classes else 1e-11
-    return Head(columns, base, weights, link, classes, slack=slack)
+    return Head(columns, base, weights, link, classes, slack=slack_of(weights, bool(classes)))
 
 
 def _regressor(model: Any, builder: Builder, table: Table) -> Head:
