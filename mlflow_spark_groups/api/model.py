@@ -20,7 +20,7 @@ from mlflow_spark_groups.engines import engine_for
 from mlflow_spark_groups.errors import InputError, UnknownGroupError
 from mlflow_spark_groups.flavor.mlmodel import open_pack
 from mlflow_spark_groups.pack import editing
-from mlflow_spark_groups.pack.groups_table import FIELDS, METRIC
+from mlflow_spark_groups.pack.groups_table import FIELDS, METRIC, OPTIONAL
 from mlflow_spark_groups.pack.index import key_names, keys_of
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 FrameT = TypeVar("FrameT")  # a pandas or a Spark DataFrame
 _EDITED = " (edited)"
 _LEADING = ("status", "rows")
-_HIDDEN = ("level", "entry", "fingerprint")
+_HIDDEN = ("level", "entry", "fingerprint", "candidates", "parents", "parent_weights")
 
 
 def load_model(model_uri: str | os.PathLike[str]) -> GroupedModel:
@@ -153,6 +153,27 @@ class GroupedModel(Mapping[Any, Any]):
         depth = len(self.group_by)
         table = self._table.filter(pc.field("level") == depth)
         return _to_pandas(table).set_axis(keyed.to_index(keys_of(table, depth), self.group_by))
+
+    @property
+    def candidates(self) -> pd.DataFrame:
+        """One row per group and candidate, indexed by both: whether it was ``chosen``, its metrics and its error."""
+        depth = len(self.group_by)
+        if "candidates" not in self._table.column_names:
+            raise AttributeError(
+                "candidates exists only for a pack that was trained on a dict of estimators."
+            )
+        table = self._table.filter(pc.field("level") == depth)
+        tried = pc.list_flatten(table["candidates"]).combine_chunks()
+        table = table.select([*key_names(depth), "candidate", "entry"]).take(
+            pc.list_parent_indices(table["candidates"])
+        )
+        name, scores = tried.field("candidate"), tried.field("scores")
+        columns = {"chosen": pc.and_(pc.equal(name, table["candidate"]), pc.greater_equal(table["entry"], 0))}
+        columns |= {
+            metric: pc.map_lookup(scores, metric, "first") for metric in scores.keys.unique().to_pylist()
+        }
+        frame = pa.table(columns | {"error": tried.field("error")}).to_pandas()
+        return frame.set_axis(keyed.to_index([*keys_of(table, depth), name], [*self.group_by, "candidate"]))
 
     @property
     def fallbacks(self) -> pd.DataFrame:
@@ -300,5 +321,7 @@ def _to_pandas(table: pa.Table) -> pd.DataFrame:
         table = table.append_column("traceback", pa.nulls(len(table), pa.string()))
     metrics = [name for name in table.column_names if name.startswith(METRIC)]
     shown = [*_LEADING, *metrics, "error"]
-    shown += [name for name in FIELDS if name not in (*shown, *_HIDDEN)]
+    shown += [
+        name for name in (*FIELDS, *OPTIONAL) if name in table.column_names and name not in (*shown, *_HIDDEN)
+    ]
     return table.select(shown).rename_columns([name.removeprefix(METRIC) for name in shown]).to_pandas()

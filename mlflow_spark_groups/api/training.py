@@ -26,6 +26,7 @@ from mlflow_spark_groups.api.model import GroupedModel, pack_of, uri_of
 from mlflow_spark_groups.columns.names import Names
 from mlflow_spark_groups.engines import engine_for
 from mlflow_spark_groups.engines.engine import Frame
+from mlflow_spark_groups.evaluation.metrics import MetricFunction, MetricsOption
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.internals.mlflow import disable_autologging
 from mlflow_spark_groups.pack.code import archives
@@ -46,10 +47,15 @@ def train(
     features: Names = None,
     order_by: Names = None,
     weight: str | None = None,
-    test_size: float | None = None,
+    test_size: float | int | None = None,
+    cv: int | None = None,
+    metrics: MetricsOption = None,
+    select: str | MetricFunction | None = None,
     refit: bool = False,
     gate: str | None = None,
     fallback: bool = False,
+    pool: bool = False,
+    interval: float | None = None,
     base: GroupedModel | ModelInfo | Location | None = None,
     allow_fewer_rows: bool = False,
     max_failed: float = 0.1,
@@ -100,15 +106,29 @@ def train(
         hash of their values.
     weight : str, optional
         A column of sample weights, for the fit and the metrics.
-    test_size : float, optional
-        The share of each group to hold out for the metrics: the last rows under ``order_by``, else a
-        seeded draw.
+    test_size : float or int, optional
+        The share of each group, or the number of its rows, to hold out for the metrics: the last rows under
+        ``order_by``, else a seeded draw.
+    cv : int, optional
+        Measure on this many held-out sets together, and fit the stored model on all rows. With ``order_by``
+        they are the last windows of ``test_size``, each predicted from the rows before it. Otherwise they
+        are seeded folds.
+    metrics : str, list or dict, optional
+        More metrics: ``wape``, ``mape``, ``smape``, ``bias``, ``log_loss`` and ``roc_auc``, or a dict from
+        a name to ``f(y_true, y_pred)``.
+    select : str or function, optional
+        The metric that picks a candidate, and that pooling minimises: ``rmse`` or ``accuracy`` by default.
+        A function is a loss.
     refit : bool
         After measuring, fit the stored model on all rows.
     gate : str, optional
         A condition on held-out metrics, such as ``"r2 > 0.75"``. A group that misses it is rejected.
     fallback : bool
         Also fit each prefix of the key, down to a global model, to answer for keys that have no model.
+    pool : bool
+        Blend each model with its parent's prediction, by a weight learned on held-out rows. Implies ``fallback``.
+    interval : float, optional
+        A coverage such as 0.9. ``transform`` and pyfunc then add ``prediction_lower`` and ``prediction_upper``.
     base : model URI or GroupedModel, optional
         An earlier pack. Only groups that are new, or whose rows or settings changed, are fitted.
     allow_fewer_rows : bool
@@ -124,7 +144,7 @@ def train(
     seed : int
         For draws, and for each ``random_state`` that is not set.
     train_metrics : bool
-        Without ``test_size``, measure each model on its training rows.
+        Without ``test_size`` or ``cv``, measure each model on its training rows.
     progress : bool
         Show a progress bar.
     method, predict, whole_groups, on_unknown, scoring_only
@@ -151,11 +171,12 @@ def train(
         with nullcontext() if mlflow.active_run() or mlflow_options.get("run_id") else mlflow.start_run():
             with saving.pending_model(arguments, facts | masking.mask(params or {})) as (model, store):
                 with keeping_exceptions():
-                    builder, spec = fit_levels(engine, job, retrained, store, saved)
+                    builder, spec, figures = fit_levels(engine, job, retrained, store, saved)
+                facts |= {name: f"{value:.1%}" for name, value in figures.items()}
                 pack, groups = builder.commit(store, spec, job.calling.functions, facts, earlier)
                 info = saving.log(model, pack, groups, arguments)
             mlflow.log_metrics(
-                summary.metrics(groups, len(spec.keys)), model_id=info.model_id, run_id=info.run_id
+                summary.metrics(groups, spec) | figures, model_id=info.model_id, run_id=info.run_id
             )
             info = saving.register(info, arguments)
     if saved:

@@ -23,13 +23,17 @@ def mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(32))
 
 
-def draw(places: np.ndarray, count: np.ndarray | int, sizes: np.ndarray, seed: int) -> np.ndarray:
-    """Mark ``count`` rows of each group. The choice depends only on the seed and the rows' places."""
+def shuffled(places: np.ndarray, sizes: np.ndarray, seed: int) -> np.ndarray:
+    """Each row's rank in a shuffle of its group, which depends only on the seed and the rows' places."""
     lots = mix(places.astype(np.uint64) + mix(np.array([seed + 1], np.uint64)))
-    order = np.lexsort((lots, np.repeat(np.arange(len(sizes)), sizes)))
-    chosen = np.empty(len(places), bool)
-    chosen[order] = positions(sizes) < np.repeat(np.broadcast_to(count, len(sizes)), sizes)
-    return chosen
+    ranks = np.empty(len(places), np.int64)
+    ranks[np.lexsort((lots, np.repeat(np.arange(len(sizes)), sizes)))] = positions(sizes)
+    return ranks
+
+
+def draw(places: np.ndarray, count: np.ndarray | int, sizes: np.ndarray, seed: int) -> np.ndarray:
+    """Mark ``count`` rows of each group."""
+    return shuffled(places, sizes, seed) < np.repeat(np.broadcast_to(count, len(sizes)), sizes)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -33,6 +33,17 @@ class TaskLink(NamedTuple):
 GroupWork = Callable[[Iterable[pa.RecordBatch], TaskLink], Result]
 
 
+class Marker(NamedTuple):
+    """A step before rows are grouped. It keeps some of the rows, and appends an int16 column to them.
+
+    It gets them as work on whole keys would with this ``max_rows``, and passes on any column that it does not know.
+    """
+
+    mark: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+    column: str
+    max_rows: int | None
+
+
 class Grouping(NamedTuple):
     """Rows are grouped by the first ``depth`` of ``keys``. The work will sample groups down to ``max_rows``."""
 
@@ -40,6 +51,7 @@ class Grouping(NamedTuple):
     depth: int
     max_rows: int | None
     seed: int
+    marker: Marker | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,12 @@ class Engine(Protocol):
 
     def is_binary(self, name: str) -> bool:
         """Whether a column holds nothing but 0, 1 and null."""
+
+    def labels(self, name: str, most: int) -> list[Any] | None:
+        """The distinct values of a column but for null, or None if there are more than ``most``."""
+
+    def count_groups(self, keys: list[Column]) -> int:
+        """Roughly, and the same on every run."""
 
     def distinct_keys(self, keys: list[Column]) -> list[pa.Array]: ...
 

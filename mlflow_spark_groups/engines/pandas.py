@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.conversion import dense_vectors
 from mlflow_spark_groups.columns.group_batches import CHUNK_ROWS
-from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source, TaskLink
+from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Marker, Result, Source, TaskLink
 from mlflow_spark_groups.engines.progress import Progress
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
@@ -53,6 +54,13 @@ class PandasEngine:
     def is_binary(self, name: str) -> bool:
         return set(keyed.to_arrow(self._table[name], name).unique().to_pylist()) <= {0, 1, None}
 
+    def labels(self, name: str, most: int) -> list[Any] | None:
+        found = keyed.to_arrow(self._table[name], name).unique().drop_null()
+        return found.to_pylist() if len(found) <= most else None
+
+    def count_groups(self, keys: list[Column]) -> int:
+        return len(_by_group(self._table, keys)[1])
+
     def distinct_keys(self, keys: list[Column]) -> list[pa.Array]:
         return [keyed.canonical(self._table[key.name], key) for key in keys]  # repeats do no harm
 
@@ -62,14 +70,8 @@ class PandasEngine:
     def map_groups(
         self, work: GroupWork[Result], grouping: Grouping, store: Store, label: str | None
     ) -> list[Result]:
-        table, keys = self._table, self.distinct_keys(grouping.keys[: grouping.depth])
-        order = keyed.sort_order(keys) if keys else np.arange(len(table))
-        starts = np.flatnonzero(np.r_[True, keyed.changes([key.take(order) for key in keys], len(table))])
-        shuffled = np.random.default_rng(0).permutation(len(starts))
-        sizes = np.diff(starts, append=len(table))[shuffled]
-        order = order[np.repeat(starts[shuffled], sizes) + positions(sizes)]
-        pieces = (table.take(order[start : start + CHUNK_ROWS]) for start in range(0, len(order), CHUNK_ROWS))
-        batches = (batch for piece in pieces for batch in piece.to_batches())
+        table = _marked(self._table, grouping.keys, grouping.marker) if grouping.marker else self._table
+        batches = _batches(table, grouping.keys[: grouping.depth])
         with Progress(label, len(table)) as bar:
             return [work(batches, TaskLink(store.put, bar.advance))]
 
@@ -77,3 +79,28 @@ class PandasEngine:
         self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None
     ) -> list[Result]:
         return [work(table, store.put)]
+
+
+def _by_group(table: pa.Table, columns: list[Column]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows sorted by key, and where each group starts among them."""
+    keys = [keyed.canonical(table[key.name], key) for key in columns]
+    order = keyed.sort_order(keys) if keys else np.arange(len(table))
+    return order, np.flatnonzero(np.r_[True, keyed.changes([key.take(order) for key in keys], len(table))])
+
+
+def _batches(table: pa.Table, keys: list[Column]) -> Iterator[pa.RecordBatch]:
+    """Group after group, in no meaningful order."""
+    order, starts = _by_group(table, keys)
+    shuffled = np.random.default_rng(0).permutation(len(starts))
+    sizes = np.diff(starts, append=len(table))[shuffled]
+    order = order[np.repeat(starts[shuffled], sizes) + positions(sizes)]
+    for start in range(0, len(order), CHUNK_ROWS):
+        yield from table.take(order[start : start + CHUNK_ROWS]).to_batches()
+
+
+def _marked(table: pa.Table, keys: list[Column], marker: Marker) -> pa.Table:
+    """The rows that the marker keeps, in the order in which they came."""
+    place = f"{marker.column} place"
+    numbered = table.append_column(place, pa.array(np.arange(len(table))))
+    marked = pa.Table.from_batches(marker.mark(_batches(numbered, keys)))
+    return marked.sort_by(place).drop_columns(place)

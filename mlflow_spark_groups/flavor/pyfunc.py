@@ -70,6 +70,8 @@ class PackAsPyfunc:
                 "which gives true nulls."
             )
         arrays = scores.to_numpy()
+        if scores.bounds and not self._loading.is_evaluating:  # MLflow's evaluator takes one column
+            arrays |= scores.bound_columns()
         # MLflow's evaluator of classifiers fails on a DataFrame.
         if len(arrays) == 1 and (scores.outputs[0].width or (spec.classes and self._loading.is_evaluating)):
             return arrays.popitem()[1]

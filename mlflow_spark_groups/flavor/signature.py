@@ -9,7 +9,7 @@ from mlflow.types.schema import AnyType, Array
 
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.scoring.results import outputs_of
+from mlflow_spark_groups.scoring.results import with_bounds
 
 _TYPES = {"double": "double", "float": "float", "bool": "boolean", "string": "string", "int64": "long"}
 _CHECKED = ("double", "float", "bool", "string")
@@ -42,7 +42,7 @@ def signature_of(spec: Spec) -> ModelSignature:
     keys = {key.name for key in spec.keys}
     return ModelSignature(
         Schema([_input(column, column.name in keys) for column in spec.inputs]),
-        _output(outputs_of(spec, spec.method)),
+        _output(with_bounds(spec)),
         ParamSchema(
             [ParamSpec("on_unknown", "string", spec.on_unknown), ParamSpec("on_error", "string", "error")]
         ),

@@ -15,6 +15,7 @@ from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.traits import PREDICTION, PROBA
 
 LEVEL = "model_level"
+BOUNDS = ("_lower", "_upper")  # after the name of the prediction's column
 _DTYPES = {"double": np.float64, "float": np.float32, "int64": np.int64, "bool": np.bool_, "string": object}
 
 
@@ -31,6 +32,12 @@ def outputs_of(spec: Spec, method: str) -> list[Column]:
         if spec.classes and method == PROBA
         else spec.outputs
     )
+
+
+def with_bounds(spec: Spec) -> list[Column]:
+    """The columns that pyfunc gives."""
+    bounds = [Column(PREDICTION + side, "double") for side in BOUNDS if spec.interval]
+    return [*outputs_of(spec, spec.method), *bounds]
 
 
 def _error_or_null(option: str, value: Any) -> str:
@@ -55,6 +62,7 @@ class Scores(NamedTuple):
     outputs: list[Column]
     values: list[np.ndarray]  # meaningless in rows that no model answered
     levels: np.ndarray  # -1 in those rows
+    bounds: tuple[np.ndarray, ...] = ()  # the lower and the upper, if the pack has intervals
 
     def to_numpy(self) -> dict[str, np.ndarray]:
         """An unanswered row is NaN among floats, and None among anything else."""
@@ -83,6 +91,11 @@ class Scores(NamedTuple):
         if len(arrays) == 1:
             return arrays[0]
         return pa.StructArray.from_arrays(arrays, [output.name for output in self.outputs], mask=nulls)
+
+    def bound_columns(self, name: str = PREDICTION) -> dict[str, np.ndarray]:
+        """By their names beside the prediction's column, with NaN in unanswered rows."""
+        pairs = zip(BOUNDS, self.bounds, strict=False)
+        return {name + side: np.where(self.levels < 0, np.nan, values) for side, values in pairs}
 
     def level_column(self) -> pa.Array:
         return pa.array(self.levels, pa.int32(), mask=self.levels < 0)

@@ -16,12 +16,12 @@ from mlflow_spark_groups.columns.conversion import from_arrow, narrow, restore, 
 from mlflow_spark_groups.columns.names import locate
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.restored import Values
-from mlflow_spark_groups.compiled.input_matrix import REFUSED
+from mlflow_spark_groups.compiled.input_matrix import REFUSED, Inputs
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError, warn
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
-from mlflow_spark_groups.scoring import model_loading, refusals, results
+from mlflow_spark_groups.scoring import blending, model_loading, refusals, results
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
 from mlflow_spark_groups.scoring.predictor import Predictor
 from mlflow_spark_groups.scoring.results import Scores
@@ -43,19 +43,30 @@ def score(
             f"{type(frame).__name__}. For a Spark DataFrame, use transform."
         )
     pack = pack.for_columns(frame.column_names if isinstance(frame, pa.Table) else frame.columns)
-    batch = _Batch(pack, frame, method, results.check_on_error(on_error) == "null")
+    outputs = results.outputs_of(pack.spec, method)
+    batch = _Batch(pack, frame, results.check_on_error(on_error) == "null")
     strict = results.check_on_unknown(on_unknown or pack.spec.on_unknown) == "error"
-    (rows,) = (batch.entries >= 0).nonzero()
-    if strict and len(rows) < len(frame):
+    entries, levels, records = pack.locate(batch.keys, len(frame))
+    if strict and len(frame) and entries.min() < 0:
         raise unknown_group(
-            pack, batch.keys, int(batch.entries.argmin()), "Pass on_unknown='null' to give such rows a null."
+            pack, batch.keys, int(entries.argmin()), "Pass on_unknown='null' to give such rows a null."
         )
-    if len(rows) and pack.manifest.counts["compiled"]:
-        rows = batch.run_kernel(rows)
-    if len(rows):
-        batch.run_models(rows)
+    batch.restore(entries)
+    if pack.manifest.counts.get("pooled"):
+        values = batch.blend(entries, list(blending.terms(pack, entries, records)), method)
+    else:
+        values = batch.answer(entries, method)
     batch.warn_of_refusals()
-    return batch.scores()
+    bounds = blending.bounds(pack, records, values[0]) if pack.spec.interval else ()
+    return batch.scores(outputs, values, levels, method)._replace(bounds=bounds)
+
+
+def score_by(pack: Pack, table: pa.Table, entries: np.ndarray, method: str) -> Scores:
+    """Each row by the given entry alone, whatever its key. Rows that have -1 or are refused stay unanswered."""
+    batch = _Batch(pack.for_columns(table.column_names), table, gives_nulls=True)
+    batch.restore(entries)
+    values, levels = batch.answer(entries, method), np.minimum(entries, 0).astype(np.int32)
+    return batch.scores(results.outputs_of(pack.spec, method), values, levels, method)
 
 
 def unknown_group(pack: Pack, keys: Sequence[pa.Array], row: int, remedy: str = "") -> UnknownGroupError:
@@ -79,12 +90,10 @@ def _runs(values: np.ndarray) -> np.ndarray:
 
 
 class _Batch:
-    def __init__(self, pack: Pack, frame: pd.DataFrame | pa.Table, method: str, gives_nulls: bool) -> None:
-        spec, count = pack.spec, len(frame)
+    def __init__(self, pack: Pack, frame: pd.DataFrame | pa.Table, gives_nulls: bool) -> None:
+        spec, self.count = pack.spec, len(frame)
         self.pack = pack
-        self.method = method
         self.gives_nulls = gives_nulls  # for rows that their model refuses
-        self.outputs = results.outputs_of(spec, method)
         is_arrow = isinstance(frame, pa.Table)
         positions = locate(names(spec.inputs), frame.column_names if is_arrow else column_names(frame))
         self.given = {
@@ -94,24 +103,46 @@ class _Batch:
         self.keys = [keyed.canonical(self.given[key.name], key) for key in spec.keys]
         if spec.has_predict:
             self.given |= {key.name: from_arrow(v) for key, v in zip(spec.keys, self.keys, strict=True)}
-        self.entries, self.levels, self.records = pack.locate(self.keys, count)
-        self.refused = np.zeros(count if gives_nulls else 0, bool)
+        self.refused = np.zeros(self.count if gives_nulls else 0, bool)
         self.cause = ""  # of one of the refusals
-        if gives_nulls:
-            self._set_aside_misshapen()
-        self.columns = Values.restore(self.given, spec.shown)
-        # Labels are kept as positions in the pack's classes until the end.
-        self.gives_labels = bool(spec.classes) and method != PROBA
-        self.values = (
-            [np.zeros(count)] if self.gives_labels else [results.blank(o, count) for o in self.outputs]
-        )
 
-    def _set_aside_misshapen(self) -> None:
+    def restore(self, entries: np.ndarray) -> None:
+        if self.gives_nulls:
+            self._set_aside_misshapen(entries)
+        self.columns = Values.restore(self.given, self.pack.spec.shown)
+
+    def answer(self, entries: np.ndarray, method: str) -> list[np.ndarray]:
+        """Each output's values, from each row's entry. Labels are given as positions in the pack's classes."""
+        self.entries, self.method, self.outputs = entries, method, results.outputs_of(self.pack.spec, method)
+        self.gives_labels = bool(self.pack.spec.classes) and method != PROBA
+        self.values = (
+            [np.zeros(self.count)]
+            if self.gives_labels
+            else [results.blank(output, self.count) for output in self.outputs]
+        )
+        (rows,) = (entries >= 0).nonzero()
+        if len(rows) and self.pack.manifest.counts["compiled"]:
+            rows = self.run_kernel(rows)
+        if len(rows):
+            self.run_models(rows)
+        return self.values
+
+    def blend(self, entries: np.ndarray, terms: list[blending.Term], method: str) -> list[np.ndarray]:
+        """Like `answer`, but a pooled row gets a weighted sum: of predictions, or of probabilities."""
+        is_pooled, has_classes = terms[0][0] >= 0, bool(self.pack.spec.classes)
+        (values,) = self.answer(np.where(is_pooled, -1, entries), method)
+        total = sum(self.answer(term, PROBA if has_classes else method)[0].T * share for term, share in terms)
+        np.copyto(
+            values.T, np.argmax(total, 0) if has_classes and method != PROBA else total, where=is_pooled
+        )
+        return [values]
+
+    def _set_aside_misshapen(self, entries: np.ndarray) -> None:
         """Some columns of vectors become one matrix for all groups, which a single odd vector would prevent."""
         for column in self.pack.spec.features:
             if column.width and (column.spread or self.pack.manifest.counts["compiled"]):
                 self.given[column.name], rows = refusals.replace_misshapen(self.given[column.name], column)
-                if rows := [row for row in rows if self.entries[row] >= 0]:
+                if rows := [row for row in rows if entries[row] >= 0]:
                     self.refused[rows] = True
                     self.cause = f"Column {column.name!r} must hold vectors of {column.width} numbers."
 
@@ -119,14 +150,19 @@ class _Batch:
         if self.cause and (count := np.count_nonzero(self.refused)):
             warn(f"{count:,} of {len(self.refused):,} rows were refused, and are null. {self.cause}")
 
-    def scores(self) -> Scores:
-        values = self.values
+    def scores(
+        self, outputs: list[Column], values: list[np.ndarray], levels: np.ndarray, method: str
+    ) -> Scores:
         if self.gives_nulls:
-            self.levels = np.where(self.refused, -1, self.levels)
+            levels = np.where(self.refused, -1, levels)
             values[0][self.refused] = 0  # what the kernel left there may be no label's position
-        if self.gives_labels:
-            values = [results.labels(self.pack.spec.classes, self.outputs[0])[values[0].astype(np.intp)]]
-        return Scores(self.outputs, values, self.levels)
+        if self.pack.spec.classes and method != PROBA:
+            values = [results.labels(self.pack.spec.classes, outputs[0])[values[0].astype(np.intp)]]
+        return Scores(outputs, values, levels)
+
+    @cached_property
+    def _kernel_inputs(self) -> tuple[Inputs, np.ndarray]:
+        return for_kernel(self.columns, self.pack.spec.model_features, self.count)
 
     def _by_entry(self, rows: np.ndarray, stretch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows sorted by entry within each stretch, where each run starts, and the runs' entries."""
@@ -141,8 +177,8 @@ class _Batch:
 
     def run_kernel(self, rows: np.ndarray) -> np.ndarray:
         """Score what is compiled, and give the rows that need a model's own method."""
-        pack, count = self.pack, len(self.entries)
-        kernel_inputs, status = for_kernel(self.columns, pack.spec.model_features, count)
+        pack, count = self.pack, self.count
+        kernel_inputs, status = self._kernel_inputs[0], self._kernel_inputs[1].copy()
         order, starts, entries = self._by_entry(rows, ROWS_PER_VISIT * pack.manifest.counts["entries"])
         blocks = pack.block_of(entries)
         slots, edges = entries - pack.block_starts[blocks], _runs(blocks)
@@ -170,7 +206,7 @@ class _Batch:
         pack = self.pack
         rows, starts = self._calls(rows)
         entries, self._sorted = self.entries[rows[starts[:-1]]], rows
-        self._columns = self.columns.take(rows)
+        self._columns, self._stacked = self.columns.take(rows), dict[str, Any]()
         pack.prefetch(np.unique(pack.block_of(entries)).tolist(), programs_only=False)
         for entry, start, end in zip(
             entries.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
@@ -213,10 +249,6 @@ class _Batch:
     @cached_property
     def _has_whole_numbers(self) -> bool:
         return any(column.is_whole for column in self.pack.spec.shown)
-
-    @cached_property
-    def _stacked(self) -> dict[str, Any]:
-        return {name: stacked(self._columns.arrays[name], name) for name in self._shown}
 
     def _stand_by_kernel(self, entry: int, span: slice) -> None:
         """With no model to ask, a doubtful answer stands and a refusal is final."""
@@ -283,6 +315,7 @@ class _Batch:
         ):
             return matrix[:, span].copy().T
         if predictor.takes_columns:
+            self._stacked = self._stacked or {n: stacked(self._columns.arrays[n], n) for n in self._shown}
             given = {name: values[span] for name, values in self._stacked.items()}
             return given | self._columns.narrowed(given, span, ())
         return self._columns.frame(self._shown, span, widened)

@@ -20,7 +20,7 @@ from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partition
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.scoring import results
-from mlflow_spark_groups.scoring.results import LEVEL
+from mlflow_spark_groups.scoring.results import BOUNDS, LEVEL
 from mlflow_spark_groups.scoring.routing import score
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ class Request:
 def transform(pack: Pack, df: Any, request: Request) -> Any:
     is_spark = dataframes.is_spark(df)
     has_levels = bool(pack.manifest.counts["fallbacks"])
-    for name in [request.output_col] + [LEVEL] * has_levels:
+    added = {request.output_col + side: "double" for side in BOUNDS if pack.spec.interval}
+    added |= {LEVEL: "int"} if has_levels else {}  # beside the prediction, with their types in Spark
+    for name in (request.output_col, *added):
         if (
             name.lower() in map(str.lower, df.columns)
             if is_spark and dataframes.ignores_case(df)
@@ -53,16 +55,16 @@ def transform(pack: Pack, df: Any, request: Request) -> Any:
                 f"The data already has a column {name!r}, which would be lost. Rename or drop it."
             )
     if is_spark:
-        return _on_spark(pack, df, request, has_levels)
+        return _on_spark(pack, df, request, added)
     scores = score(pack, df, request.method, request.on_unknown, request.on_error)
     if len(scores.outputs) == 1 and not scores.outputs[0].width:
         (prediction,) = scores.to_numpy().values()
     else:
         prediction = scores.to_arrow().to_numpy(zero_copy_only=False)
-    added = {request.output_col: prediction}
+    columns = {request.output_col: prediction} | scores.bound_columns(request.output_col)
     if has_levels:
-        added[LEVEL] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
-    return df.assign(**added)
+        columns[LEVEL] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
+    return df.assign(**columns)
 
 
 def for_spark(pack: Pack, df: DataFrame) -> Pack:
@@ -76,7 +78,7 @@ def for_spark(pack: Pack, df: DataFrame) -> Pack:
     return pack
 
 
-def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> DataFrame:
+def _on_spark(pack: Pack, df: DataFrame, request: Request, added: dict[str, str]) -> DataFrame:
     outputs = results.outputs_of(pack.spec, request.method)
     results.check_on_unknown(request.on_unknown or pack.spec.on_unknown)
     results.check_on_error(request.on_error)
@@ -95,14 +97,16 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, has_levels: bool) -> 
         )
     source = replace(pack_copies.for_executors(df.sparkSession, pack), pack=pack)
     arranged = df if df.isStreaming else arrange(source, df, whole)
-    task = partial(_score_batches, source, request, whole, has_levels)
-    kind = _sql_type(outputs)
-    kind = f"struct<value:{kind},level:int>" if has_levels else kind
-    answer = udfs.call(arranged, task, names(spec.inputs), kind)
+    kinds = {request.output_col: _sql_type(outputs)} | added
+    fields = ",".join(f"_{i}:{kind}" for i, kind in enumerate(kinds.values()))
+    task = partial(_score_batches, source, request, whole)
+    answer = udfs.call(
+        arranged, task, names(spec.inputs), f"struct<{fields}>" if added else _sql_type(outputs)
+    )
     scored = arranged.withColumn(request.output_col, answer)
-    if has_levels:
+    if added:
         answer = dataframes.column(request.output_col)
-        return scored.withColumns({request.output_col: answer["value"], LEVEL: answer["level"]})
+        return scored.withColumns({name: answer[f"_{i}"] for i, name in enumerate(kinds)})
     return scored
 
 
@@ -161,15 +165,18 @@ def _locate_batches(source: Source, batches: Iterator[pa.Table]) -> Iterator[pa.
 
 
 def _score_batches(
-    source: Source, request: Request, whole: bool, has_levels: bool, batches: Iterator[pa.Table]
+    source: Source, request: Request, whole: bool, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Array]:
     pack = source.open()
     for table in in_whole_groups(pack, batches) if whole else batches:
         scores = score(pack, table, request.method, request.on_unknown, request.on_error)
-        if has_levels:
-            yield pa.StructArray.from_arrays([scores.to_arrow(), scores.level_column()], ["value", "level"])
-        else:
-            yield scores.to_arrow()
+        fields = [scores.to_arrow(), *(pa.array(side, mask=scores.levels < 0) for side in scores.bounds)]
+        fields += [scores.level_column()] if pack.manifest.counts["fallbacks"] else []
+        yield (
+            pa.StructArray.from_arrays(fields, [f"_{i}" for i in range(len(fields))])
+            if fields[1:]
+            else fields[0]
+        )
 
 
 def in_whole_groups(pack: Pack, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:

@@ -24,27 +24,29 @@ from tqdm.auto import tqdm
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.engines.engine import Engine
 from mlflow_spark_groups.errors import GroupsError, InputError, MissingFileError, StorageError
-from mlflow_spark_groups.frameworks.entries import ENTRY_SCHEMA
 from mlflow_spark_groups.pack import groups_table
-from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.pack.code import pickling
-from mlflow_spark_groups.pack.manifest import FORMAT, WIDENED, digest
+from mlflow_spark_groups.pack.manifest import FORMAT, Spec, digest
 from mlflow_spark_groups.pack.shards import Put
 from mlflow_spark_groups.pack.traits import Dependence, Traits
 from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training.encoder import COMPILED_FORM, FAST_FIT, Withdrawn
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.selection import Selection
+from mlflow_spark_groups.training.selection import HELD, TRIALS, Selection
+from mlflow_spark_groups.training.task_result import ENTRY, TaskResult
 
 FOLDER = "spark-groups-checkpoint"
 SAVE_SECONDS = 15
 SAVE_BYTES = 32 << 20
-_ENTRY = [*ENTRY_SCHEMA.names, WIDENED]
 logger = logging.getLogger(__name__)
 
 
 def _label(*facts: object) -> str:
     return digest(repr(facts).encode())[:16]
+
+
+def _beside_records(table: pa.Table) -> list[str]:
+    return [name for name in (*ENTRY, HELD, TRIALS) if name in table.column_names]
 
 
 class Checkpoint:
@@ -54,7 +56,9 @@ class Checkpoint:
         self._store, self._job = Store(uri), job
         if self._store.local_path and self._store.local_path.is_file():
             raise InputError(f"checkpoint is {uri!r}, which is a file. Give a folder.")
-        self._prefix = f"{FOLDER}/{_label(FORMAT, job.digest, job.binary, pickling.PYTHON)}-"
+        self._prefix = (
+            f"{FOLDER}/{_label(FORMAT, job.digest, job.binary, job.classes, job.kept_rows, pickling.PYTHON)}-"
+        )
         self._marker = f"{self._prefix}{uuid.uuid4().hex}.marker"  # proves that a task sees this very folder
         self._store.put(self._marker, b"1")
         self._names = self._listed()
@@ -128,20 +132,16 @@ class Saved:
         tables = map(self._read, files["file"].to_pylist())
         return [self.ids[:0] if table is None else table["id"].to_numpy() for table in tables]
 
-    def restore(
-        self, engine: Engine, ids: np.ndarray, job: Job, store: Store
-    ) -> list[tuple[PackBuilder, dict[str, str]]]:
-        """Copy these groups into the pack. Gives builders, each with the warnings of its fits."""
+    def restore(self, engine: Engine, ids: np.ndarray, job: Job, store: Store) -> list[TaskResult]:
+        """Copy these groups into the pack."""
         if job.progress:
             tqdm.write(f"Taking {len(ids):,} finished groups from the checkpoint.", sys.stderr)
         wanted = pa.table({"id": ids, "file": self.files[self.ids.searchsorted(ids)]}).sort_by("file")
-        work = partial(self._restore_part, job.spec.scoring_only)
+        work = partial(self._restore_part, job.spec)
         return engine.map_parts(work, wanted, store, None)
 
-    def _restore_part(
-        self, scoring_only: bool, wanted: pa.Table, put: Put
-    ) -> tuple[PackBuilder, dict[str, str]]:
-        builder, warnings = PackBuilder(put, scoring_only), dict[str, str]()
+    def _restore_part(self, spec: Spec, wanted: pa.Table, put: Put) -> TaskResult:
+        result = TaskResult(put, spec)
         files, starts = np.unique(wanted["file"].to_numpy(), return_index=True)
         for file, ids in zip(files, np.split(wanted["id"].to_numpy(), starts[1:]), strict=True):
             if (table := self._read(file)) is None:
@@ -150,16 +150,17 @@ class Saved:
                 )
             facts = json.loads(table.schema.metadata[b"facts"])
             table = table.replace_schema_metadata().filter(np.isin(table["id"].to_numpy(), ids))
-            builder.add(table.select(_ENTRY), table.drop_columns([*_ENTRY, "id"]))
+            traits, needs = Traits(), pickling.Needs()
             if labels := table.filter(table["status"].to_numpy() == "ok")["classes"].unique().to_pylist():
                 classes = frozenset(label for text in labels for label in json.loads(text))
                 outputs = tuple(Column(**output) for output in facts["outputs"])
-                builder.traits |= Traits(outputs, classes, facts["method"], Dependence(facts["dependence"]))
-                builder.needs |= set(facts["modules"])
+                traits = Traits(outputs, classes, facts["method"], Dependence(facts["dependence"]))
+                needs |= set(facts["modules"])
                 for key, text in facts["definitions"].items():
-                    builder.needs.add(pickling.Definition(key, base64.b64decode(text)))
-            warnings |= facts["warnings"]
-        return builder.close(), warnings
+                    needs.add(pickling.Definition(key, base64.b64decode(text)))
+            records = table.drop_columns([*_beside_records(table), "id"])
+            result.add(table, records, traits, needs, facts["warnings"])
+        return result.close()
 
     @contextmanager
     def writer(self) -> Iterator[Writer]:
@@ -192,7 +193,7 @@ class Writer:
     def add(self, ids: np.ndarray, records: pa.Table, selection: Selection) -> None:
         """Failed groups are left out, so that they are tried again."""
         table = records.append_column("id", pa.array(ids))
-        for name in _ENTRY:
+        for name in _beside_records(selection.table):
             table = table.append_column(name, selection.table[name])
         if len(table := table.filter(selection.columns["status"] != "failed")):
             with self._lock:

@@ -15,19 +15,29 @@ from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.names import as_names, locate
 from mlflow_spark_groups.engines.engine import Engine
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.evaluation import metrics
+from mlflow_spark_groups.evaluation.metrics import Gate, Metrics
+from mlflow_spark_groups.evaluation.splits import Split
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.manifest import Spec
+from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring.calling import Calling
 from mlflow_spark_groups.training import array_expansion, estimators
 from mlflow_spark_groups.training.fingerprints import digest
 
 FALLBACK_ROWS = 100_000  # a fallback model fits on at most this many
+MOST_CLASSES = 1000  # where probabilities are measured or blended
+KEPT_VALUES, FEWEST_KEPT = 1 << 22, 32  # held-out predictions on the driver: in all, and at least for a group
 # For each numeric option: its type, its range, and those in words.
 _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_failed": (numbers.Real, lambda share: 0 <= share <= 1, "a share from 0 to 1"),
     "seed": (numbers.Integral, lambda seed: 0 <= seed < 2**32, "an integer from 0 to 2**32 - 1"),
-    "test_size": (numbers.Real, lambda share: 0 < share < 1, "a share between 0 and 1"),
+    "test_size": (
+        numbers.Real,
+        lambda size: 0 < size < (2**31 if isinstance(size, numbers.Integral) else 1),
+        "a share between 0 and 1, or an integer number of rows",
+    ),
+    "cv": (numbers.Integral, lambda folds: 2 <= folds <= 1000, "a number of folds from 2 to 1000"),
+    "interval": (numbers.Real, lambda share: 0 < share < 1, "a coverage between 0 and 1, such as 0.9"),
     "max_rows": (numbers.Integral, lambda rows: rows > 0, "a positive integer"),
     "timeout": (numbers.Real, lambda seconds: 0 < seconds <= 1e8, "a positive number of seconds"),
 }
@@ -37,16 +47,23 @@ _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
 class Options:
     """The options of `train` that decide what a group's model is."""
 
-    test_size: float | None
+    test_size: float | int | None
+    cv: int | None
     refit: bool
     gate: str | None
     max_rows: int | None
     seed: int
     train_metrics: bool
+    pool: bool
+    interval: float | None
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.test_size or self.cv)
 
     @property
     def metric_prefix(self) -> str:
-        return METRIC + ("" if self.test_size else "train_")
+        return METRIC + ("" if self.holds_out else "train_")
 
 
 @dataclass(frozen=True)
@@ -57,7 +74,12 @@ class Job:
     weight: str | None
     candidates: Mapping[str | None, Any]  # a lone estimator has the name None
     options: Options
-    gate: metrics.Gate | None
+    metrics: Metrics
+    gate: Gate | None
+    classes: list[Any]  # all labels in the data, if probabilities are needed
+    kept_rows: (
+        int  # of each group's held-out predictions, how many go to the driver to pool or to set intervals
+    )
     binary: bool  # whether every label in the data is 0 or 1
     keeps_order: bool  # whether the rows come in an order of the user's
     digest: int  # of all that changes a model, but for the rows
@@ -70,6 +92,15 @@ class Job:
     @property
     def fits_on_jvm(self) -> bool:
         return any(map(estimators.is_spark_ml, self.candidates.values()))
+
+    @property
+    def split(self) -> Split:
+        return Split(self.options.test_size, self.options.cv, bool(self.spec.order_by), self.options.seed)
+
+    @property
+    def has_parents(self) -> bool:
+        """Whether any fallbacks are measured on their groups' held-out rows, and so are kept from those."""
+        return self.options.holds_out and bool(self.spec.keys and self.spec.targets) and not self.fits_on_jvm
 
     @property
     def float_target(self) -> bool:
@@ -103,24 +134,23 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
     for role in ("target", "features"):
         if not roles[role] and not all(map(estimators.is_function, candidates.values())):
             raise InputError(f"{role} is empty, and an estimator needs it. Name at least one column.")
-    if (options.gate is not None or len(candidates) > 1) and not (options.test_size and targets):
-        what = "A choice among candidates" if options.gate is None else "A gate"
-        raise InputError(f"{what} is judged on held-out rows. Pass a target and test_size, such as 0.2.")
     estimators.check_spark_ml(candidates, engine.df, targets, calling)
-    for name in ("checkpoint", "timeout"):
-        if arguments[name] is not None and any(map(estimators.is_spark_ml, candidates.values())):
-            raise InputError(
-                f"{name} is {arguments[name]!r}, but Spark ML fits in the JVM, where it has no effect. Leave it "
-                "out, or use a scikit-learn estimator."
-            )
+    classifies = estimators.task_of(candidates, calling)
+    metrics = Metrics.parse(arguments["metrics"], arguments["select"], classifies)
+    _check_measuring(arguments, options, roles, candidates, metrics)
     if (place := arguments["checkpoint"]) is not None and not (
         place and isinstance(place, str | os.PathLike)
     ):
         raise InputError(f"checkpoint is {place!r}. Give a folder or a URI.")
-    classifies = estimators.task_of(candidates, calling)
     for name in (name for name in features if columns[name].type == "array"):
         columns[name] = _array_feature(columns, name, list(candidates.values()), engine)
-    is_measured = len(targets) == 1 and (options.test_size or options.train_metrics)
+    is_measured = len(targets) == 1 and (options.holds_out or options.train_metrics)
+    classes = []
+    if is_measured and classifies is not False and (options.pool or metrics.needs_probabilities):
+        classes = _classes(engine, targets[0], candidates, calling)
+    values = (
+        engine.count_groups(keys) * max(len(classes), len(targets)) if options.pool or options.interval else 0
+    )
     forms = [
         (column.form, repr(getattr(column.categories_dtype, "categories", pd.Index([])).tolist()))
         for column in columns.values()
@@ -132,6 +162,7 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
             order_by=[columns[name] for name in order_by],
             targets=targets,
             functions_digest=digest(calling.functions) if calling.functions else None,
+            interval=options.interval and float(options.interval),
             **calling.spec_fields,
         ),
         calling=calling,
@@ -139,15 +170,17 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
         weight=weight[0] if weight else None,
         candidates=candidates,
         options=options,
-        gate=None
-        if options.gate is None
-        else metrics.Gate.parse(options.gate, metrics.names_for(classifies)),
+        metrics=metrics,
+        gate=None if options.gate is None else Gate.parse(options.gate, metrics.names),
+        classes=classes,
+        kept_rows=values and max(KEPT_VALUES >> values.bit_length(), FEWEST_KEPT),
         binary=bool(is_measured and classifies is not False and engine.is_binary(targets[0])),
         keeps_order=engine.keeps_order,
         digest=digest(
             (
                 candidates,
                 options,
+                metrics,
                 roles,
                 forms,
                 calling.functions,
@@ -158,9 +191,68 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
         ),
         max_failed=arguments["max_failed"],
         timeout=arguments["timeout"] and float(arguments["timeout"]),
-        fallback=bool(arguments["fallback"]),
+        fallback=bool(arguments["fallback"] or options.pool),
         progress=bool(arguments["progress"]),
     )
+
+
+def _check_measuring(
+    arguments: Mapping[str, Any],
+    options: Options,
+    roles: Mapping[str, list[str]],
+    candidates: Mapping[str | None, Any],
+    metrics: Metrics,
+) -> None:
+    """Refuse options that need held-out rows where there are none, or that do not suit the estimator."""
+    uses = {
+        "A gate is judged": options.gate is not None,
+        "A choice among candidates is judged": len(candidates) > 1,
+        "Pooling learns its weights": options.pool,
+        "An interval is measured": options.interval,
+        "cv measures a model": options.cv,
+    }
+    if any(uses.values()) and not (options.holds_out and roles["target"]):
+        use = next(use for use, is_asked in uses.items() if is_asked)
+        raise InputError(f"{use} on held-out rows. Pass a target and test_size, such as 0.2, or cv.")
+    if isinstance(options.test_size, float) and options.test_size * (options.cv or 1) > 1:
+        raise InputError(
+            f"cv={options.cv} windows of test_size={options.test_size} are more than all the rows. Lower one of them."
+        )
+    if options.pool and not roles["group_by"]:
+        raise InputError(
+            "pool blends a group's model with its parent's, and group_by is empty. Leave out pool."
+        )
+    if options.interval and (metrics.classifies or len(roles["target"]) > 1):
+        raise InputError("An interval needs a regressor with one target. Leave out interval.")
+    if any(map(estimators.is_spark_ml, candidates.values())):
+        asked = {name: arguments[name] or None for name in ("checkpoint", "timeout", "pool", "interval")}
+        asked["metrics"] = metrics.extras if metrics.needs_probabilities else None
+        for name in (name for name, value in asked.items() if value is not None):
+            raise InputError(
+                f"{name} is {asked[name]!r}, but Spark ML fits in the JVM, where that is not available. Leave it "
+                "out, or use a scikit-learn estimator."
+            )
+
+
+def _classes(
+    engine: Engine, target: str, candidates: Mapping[str | None, Any], calling: Calling
+) -> list[Any]:
+    """The columns of the probabilities that are measured or blended. A fit function may turn out not to need them."""
+    known = [candidate for candidate in candidates.values() if estimators.classifies(candidate)]
+    for candidate in known:
+        if calling.has_predict or not hasattr(candidate, PROBA):
+            cause = "a predict function gives" if calling.has_predict else f"{type(candidate).__name__} gives"
+            raise InputError(
+                f"pool, log_loss and roc_auc need probabilities, and {cause} none. Use a classifier's own "
+                "predict_proba, as of CalibratedClassifierCV, or leave those out."
+            )
+    labels = engine.labels(target, MOST_CLASSES)
+    if known and labels is None:
+        raise InputError(
+            f"The target {target!r} has more than {MOST_CLASSES:,} labels, which is the limit for pool, log_loss and "
+            "roc_auc. Join rare labels, or leave those out."
+        )
+    return sorted(labels or ())
 
 
 def _array_feature(columns: Mapping[str, Column], name: str, candidates: list[Any], engine: Engine) -> Column:

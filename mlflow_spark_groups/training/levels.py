@@ -12,16 +12,18 @@ from mlflow_spark_groups.engines.engine import Engine, Grouping
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import PackBuilder
+from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.index import KeyIndex, keys_of
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.traits import Dependence
 from mlflow_spark_groups.storage.store import Store
-from mlflow_spark_groups.training import summary
+from mlflow_spark_groups.training import calibration, parents, summary
 from mlflow_spark_groups.training.checkpoint import Checkpoint
 from mlflow_spark_groups.training.encoder import Withdrawn
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.retraining import Base
-from mlflow_spark_groups.training.task import Level, TaskResult
+from mlflow_spark_groups.training.task import Level
+from mlflow_spark_groups.training.task_result import TaskResult
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +35,8 @@ def fit_levels(
     store: Store,
     checkpoint: Checkpoint | None,
     withdrawn: Withdrawn = frozenset(),
-) -> tuple[PackBuilder, Spec]:
-    """Store all the pack's shards. Gives the builder to commit, and the spec to commit it with."""
+) -> tuple[PackBuilder, Spec, dict[str, float]]:
+    """Store all the pack's shards. Gives the builder, the spec to commit it with, and any `coverage` measured."""
     key_count, has_fallbacks = len(job.spec.keys), job.fallback or bool(base and base.has_fallbacks)
     withdrawn |= checkpoint.withdrawn if checkpoint else frozenset()
     builder, results = PackBuilder(store.put, job.spec.scoring_only).close(), list[TaskResult]()
@@ -76,15 +78,22 @@ def fit_levels(
         )
 
     records = _with_fallback_totals(records, key_count) if has_fallbacks else records
-    builder.records = [records]
+    spec = job.spec
+    if job.options.holds_out and spec.targets:
+        is_classifier = bool(builder.traits.classes) or METRIC + "accuracy" in records.column_names
+        spec = replace(spec, select=job.metrics.select_for(is_classifier))
+    held = [table for result in results for table in result.held]
+    trials = [result.trials for result in results if result.trials]
+    measured = parents.measure(engine, Level(job, key_count, withdrawn), trials, store, spec.select)
+    builder.records = [records := parents.add_metrics(records, measured, key_count)]
     from_base = base.carry(engine, builder, store, job.progress) if base else records[:0]
-    summary.warn_once(job, records, from_base, len(base.frozen) if base else 0, results)
-    if job.spec.has_predict or job.spec.whole_groups or builder.traits.dependence == Dependence.ORDER:
-        return builder, job.spec
-    # Scoring does not ask for an order that made no difference, but uses it if it could.
-    return builder, replace(
-        job.spec, order_by=[], optional_order=job.spec.order_by if builder.traits.dependence else []
-    )
+    earlier = base.source.pack.spec if base and len(from_base) else None
+    spec, figures = calibration.calibrate(builder, job, spec, held, measured, earlier)
+    summary.warn_once(job, records, from_base, len(base.frozen) if base else 0, results, spec.select)
+    if not (spec.has_predict or spec.whole_groups or builder.traits.dependence == Dependence.ORDER):
+        # Scoring does not ask for an order that made no difference, but uses it if it could.
+        spec = replace(spec, order_by=[], optional_order=spec.order_by if builder.traits.dependence else [])
+    return builder, spec, figures
 
 
 def _run(engine: Engine, level: Level, store: Store) -> list[TaskResult]:
@@ -94,12 +103,11 @@ def _run(engine: Engine, level: Level, store: Store) -> list[TaskResult]:
         from mlflow_spark_groups.training.sparkml_groups import fit_on_cluster
 
         return [fit_on_cluster(engine.df, level, store, label)]
-    grouping = Grouping(job.spec.keys, level.depth, job.max_rows(level.depth), job.options.seed)
+    marker = parents.marker(job) if level.is_fallback and job.has_parents else None
+    grouping = Grouping(job.spec.keys, level.depth, job.max_rows(level.depth), job.options.seed, marker)
     results = engine.map_groups(level.fit, grouping, store, label if job.progress else None)
     if level.saved and (ids := [ids for result in results for ids in result.resumed]):
-        results += [
-            TaskResult(*part) for part in level.saved.restore(engine, np.concatenate(ids), job, store)
-        ]
+        results += level.saved.restore(engine, np.concatenate(ids), job, store)
     return results
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,23 @@ from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.arrays import is_list, one_chunk, positions
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.columns.conversion import from_arrow, to_floats
-from mlflow_spark_groups.columns.group_batches import Chunk, draw, mix
+from mlflow_spark_groups.columns.group_batches import Chunk, mix
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.restored import Values
 from mlflow_spark_groups.compiled.input_matrix import Inputs
-from mlflow_spark_groups.evaluation.splits import held_out_sizes
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel
 from mlflow_spark_groups.training.job import Job
+
+FOLD = "\0fold"  # a column of a fallback's rows: the fold in which each is held out of its own group's model
+BatchT = TypeVar("BatchT")
+
+
+class Fold(NamedTuple, Generic[BatchT]):
+    """The last fold has all the groups of a batch, and one that is too small to split trains on all its rows."""
+
+    groups: np.ndarray
+    training: BatchT
+    held: BatchT
 
 
 def _sums(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -84,7 +95,7 @@ class Rows:
         """Each group's rows in the order that `train` promises, and a fingerprint of each group."""
         hashes = np.zeros(len(self.table), np.uint64)
         keys = names(self.job.spec.keys[:depth])
-        for name in sorted(set(self.table.column_names) - set(keys)):
+        for name in sorted(set(names(self.job.columns)) - set(keys)):
             hashes = mix(hashes + _bits(one_chunk(self.table[name])))
         table = self.table
         group = np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
@@ -108,16 +119,24 @@ class Rows:
             self.job, self.table.take(np.repeat(self.starts[groups], sizes) + positions(sizes)), sizes
         )
 
-    def split(self) -> tuple[Rows, Rows]:
-        """Training rows and held-out rows."""
-        options = self.job.options
-        held = held_out_sizes(self.sizes, options.test_size or 0)
-        if self.job.spec.order_by:
-            chosen = positions(self.sizes) >= np.repeat(self.sizes - held, self.sizes)
-        else:
-            chosen = draw(positions(self.sizes), held, self.sizes, options.seed + 2**32)
-        training = Rows(self.job, self.table.filter(~chosen), self.sizes - held)
-        return training, Rows(self.job, self.table.filter(chosen), held)
+    @cached_property
+    def fold_of_rows(self) -> np.ndarray:
+        is_marked = FOLD in self.table.column_names
+        return self.table[FOLD].to_numpy() if is_marked else self.job.split.fold_of_rows(self.sizes)
+
+    def folds(self) -> list[Fold[Rows]]:
+        split, folds = self.job.split, []
+        for fold in range(split.count):
+            training = self._where(split.trains_on(self.fold_of_rows, fold))
+            held = self._where(self.fold_of_rows == fold)
+            # A fallback's fold is needed for its groups' rows, even if its sample has none of them.
+            is_for_all = fold == split.count - 1 or FOLD in self.table.column_names
+            if len(groups := np.flatnonzero((held.sizes > 0) | is_for_all)):
+                folds.append(Fold(groups, training.select(groups), held.select(groups)))
+        return folds
+
+    def _where(self, chosen: np.ndarray) -> Rows:
+        return Rows(self.job, self.table.filter(chosen), np.diff(np.r_[0, np.cumsum(chosen)][self.starts]))
 
     @cached_property
     def values(self) -> Values:

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 
+from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.errors import UnusableModelError
-from mlflow_spark_groups.evaluation import metrics
+from mlflow_spark_groups.evaluation.metrics import Predictions, loss
+from mlflow_spark_groups.evaluation.standing import NAIVE
 from mlflow_spark_groups.pack.code.pickling import Needs
+from mlflow_spark_groups.pack.groups_table import CANDIDATE
 from mlflow_spark_groups.pack.traits import Traits
+from mlflow_spark_groups.training import held_out
 from mlflow_spark_groups.training.encoder import FailedCheck
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Learner
+from mlflow_spark_groups.training.learners.protocol import NOTES, Fit, Fitted, Learner
+from mlflow_spark_groups.training.rows import Fold
 
 Scores = dict[str, np.ndarray]
+HELD = "held"  # a column of a selection's table: some of a group's held-out predictions
+TRIALS = "trials"  # another: a fallback's entry for each fold
 
 
 class Batch(Protocol):
@@ -24,15 +31,24 @@ class Batch(Protocol):
 
     sizes: np.ndarray
 
-    def split(self) -> tuple[Self, Self]: ...
+    def folds(self) -> list[Fold[Self]]: ...
 
     def select(self, groups: np.ndarray) -> Self: ...
+
+
+class Attempt(NamedTuple):
+    """What one candidate made of all the folds."""
+
+    fits: list[Fitted]
+    predictions: Predictions | None
+    scores: Scores
+    errors: np.ndarray  # per group, the first in fitting or in predicting
 
 
 class Selection(NamedTuple):
     """What came of a batch of groups. It holds no live model, so it can pass between processes."""
 
-    table: pa.Table  # as in `Fitted`
+    table: pa.Table  # as in `Fitted`, and perhaps `HELD` or `TRIALS`
     columns: dict[str, Any]  # of the groups table
     traits: Traits  # with `needs`, of the candidates that some group keeps a model of
     needs: Needs
@@ -48,16 +64,17 @@ class Selection(NamedTuple):
 def select(learners: Mapping[str | None, Learner], rows: Batch, job: Job, is_fallback: bool) -> Selection:
     gate = None if is_fallback else job.gate
     options, count, names = job.options, len(rows.sizes), list(learners)
-    training, judged = rows.split() if options.test_size else (rows, rows)
-    attempts = [_fit(name, learner, training) for name, learner in learners.items()]
-    measured = [
-        _measure(learner, fitted, judged, job)
-        for learner, fitted in zip(learners.values(), attempts, strict=True)
-    ]
-    errors = np.array([errors for _, errors in measured])
-    choice, scores = _choose([scores for scores, _ in measured], errors.astype(bool))
-
     every = np.arange(count)
+    folds = rows.folds() if options.holds_out else [Fold(every, rows, rows)]
+    attempts = [_attempt(name, learner, folds, job, count) for name, learner in learners.items()]
+    errors, training = np.array([attempt.errors for attempt in attempts]), folds[-1].training
+    choice = _choose(attempts, [attempt.scores for attempt in attempts], job)
+    all_scores = {
+        name: np.array([attempt.scores.get(name, np.full(count, np.nan)) for attempt in attempts])
+        for name in dict.fromkeys(name for attempt in attempts for name in attempt.scores)
+    }
+    scores = {name: values[choice, every] for name, values in all_scores.items()}
+
     error = errors[choice, every]
     status = np.where(error.astype(bool), "failed", "ok").astype(object)
     for group in np.flatnonzero(errors.astype(bool).any(axis=0) & (status == "ok")):
@@ -70,24 +87,64 @@ def select(learners: Mapping[str | None, Learner], rows: Batch, job: Job, is_fal
     for group in np.flatnonzero(~gate.passes(scores) & (status == "ok")) if gate else ():
         status[group], error[group] = "rejected", gate and gate.reason(scores, int(group))
 
-    pieces = [(fitted, np.where(choice == i, every, -1)) for i, fitted in enumerate(attempts)]
-    again = (status == "ok") & (training.sizes < rows.sizes) & options.refit
+    pieces = _winners(attempts, choice, -1)
+    again = (status == "ok") & (training.sizes < rows.sizes) & bool(options.refit or options.cv)
     for i, (name, learner) in enumerate(learners.items()):
         if len(members := np.flatnonzero(again & (choice == i))):
             pieces.append((refitted := _fit(name, learner, rows.select(members)), members))
             has_failed = refitted.errors.astype(bool)
             status[members[has_failed]], error[members[has_failed]] = "failed", refitted.errors[has_failed]
 
-    columns = {
+    columns: dict[str, Any] = {
         options.metric_prefix + name: np.where(status == "failed", np.nan, v) for name, v in scores.items()
     }
     columns |= {"status": status, "candidate": np.array(names, object)[choice]} | _error_columns(error)
     columns["fit_rows"] = np.where(again, rows.sizes, training.sizes)
+    if options.holds_out:
+        columns["test_rows"] = sum(np.bincount(f.groups, f.held.sizes, count).astype(np.int64) for f in folds)
+    if names != [None]:
+        columns["candidates"] = _candidates(names, all_scores, errors)
     traits, needs = Traits(), Needs()
     for winner in np.unique(choice[status == "ok"]):
         traits |= learners[names[winner]].encoder.traits
         needs |= learners[names[winner]].encoder.needs
-    return Selection(Fitted.gather(pieces, count).table, columns, traits, needs)
+    table = Fitted.gather(pieces, count).table
+    if is_fallback and job.has_parents:
+        table = table.append_column(TRIALS, _trials(attempts, choice))
+    elif job.kept_rows and (status != "failed").any():
+        held_out.check_blendable(predictions := _unflattered(attempts, job), traits, job)
+        table = table.append_column(HELD, held_out.sample(predictions, job))
+    return Selection(table, columns, traits, needs)
+
+
+def _winners(attempts: Sequence[Attempt], choice: np.ndarray, fold: int) -> list[tuple[Fitted, np.ndarray]]:
+    every = np.arange(len(choice))
+    return [(attempt.fits[fold], np.where(choice == i, every, -1)) for i, attempt in enumerate(attempts)]
+
+
+def _trials(attempts: Sequence[Attempt], choice: np.ndarray) -> pa.Array:
+    count, folds = len(choice), len(attempts[0].fits)
+    tables = [Fitted.gather(_winners(attempts, choice, fold), count).table for fold in range(folds)]
+    by_group = pa.concat_tables(tables).take(np.arange(count * folds).reshape(folds, count).T.ravel())
+    return pa.FixedSizeListArray.from_arrays(
+        by_group.drop_columns(list(NOTES)).to_struct_array().combine_chunks(), folds
+    )
+
+
+def _candidates(names: Sequence[str | None], scores: Scores, errors: np.ndarray) -> pa.Array:
+    """The groups table's column, from arrays of (candidates, groups)."""
+    count, groups, errors = len(names), errors.shape[1], errors.T.ravel()
+    values = np.array(list(scores.values())).T.reshape(len(errors), len(scores))
+    values[errors.astype(bool)] = np.nan
+    by_name = pa.MapArray.from_arrays(
+        np.arange(len(errors) + 1) * len(scores),
+        pa.array([*scores] * len(errors), pa.string()),
+        values.ravel(),
+    )
+    fields = [pa.array([*names] * groups), by_name, pa.array(_error_columns(errors)["error"], pa.string())]
+    return pa.ListArray.from_arrays(
+        np.arange(groups + 1) * count, pa.StructArray.from_arrays(fields, fields=CANDIDATE)
+    )
 
 
 def _error_columns(errors: np.ndarray) -> dict[str, np.ndarray]:
@@ -106,33 +163,74 @@ def _fit(name: str | None, learner: Learner, rows: Batch) -> Fitted:
         raise FailedCheck(name, *failure.args) from None
 
 
-def _measure(learner: Learner, fitted: Fitted, rows: Batch, job: Job) -> tuple[Scores, np.ndarray]:
-    """A candidate's metrics, and its errors in fitting or in predicting."""
-    options, errors = job.options, fitted.errors
+def _attempt(name: str | None, learner: Learner, folds: Sequence[Fold[Any]], job: Job, count: int) -> Attempt:
+    fits, parts, errors = [], [], np.full(count, None, object)
+    for fold in folds:
+        fits.append(fitted := _fit(name, learner, fold.training))
+        found, failures = _predict(learner, fitted, fold.held, job), fitted.errors
+        if found is not None:
+            failures[list(found.errors)] = list(found.errors.values())
+            parts.append((fold.groups, found))
+        errors[fold.groups] = np.where(errors[fold.groups].astype(bool), errors[fold.groups], failures)
+    if len(parts) < len(folds):
+        return Attempt(fits, None, {}, errors)
+    found = held_out.join(parts, count)._replace(
+        errors={g: errors[g] for g in np.flatnonzero(errors.astype(bool)).tolist()}
+    )
+    scores = job.metrics.measure(found, job.binary)
+    if found.naive is not None:
+        baseline = job.metrics.measure(found._replace(predicted=found.naive), job.binary)
+        scores |= {NAIVE + metric: values for metric, values in baseline.items()}
+    return Attempt(fits, found, scores, errors)
+
+
+def _predict(learner: Learner, fitted: Fitted, rows: Batch, job: Job) -> Predictions | None:
+    options = job.options
     on_training_rows = (
         options.train_metrics and not job.spec.has_predict and learner.encoder.predicts_its_past
     )
-    if not job.spec.targets or not (options.test_size or on_training_rows):
-        return {}, errors
-    if (found := learner.predict(fitted, rows)) is None:
-        if options.test_size and not errors.astype(bool).all():
-            raise UnusableModelError(
-                f"The models' predictions cannot be measured against {', '.join(job.spec.targets)}: metrics need "
-                "numeric targets, or one target of labels that the models predict. Leave out test_size."
-            )
-        return {}, errors
-    errors[list(found.errors)] = list(found.errors.values())
-    return metrics.measure(
-        found.truth, found.predicted, found.classify, found.sizes, found.weights, job.binary
-    ), errors
+    if (
+        not job.spec.targets
+        or not (options.holds_out or on_training_rows)
+        or fitted.errors.astype(bool).all()
+    ):
+        return None
+    if (found := learner.predict(fitted, rows)) is None and options.holds_out:
+        raise UnusableModelError(
+            f"The models' predictions cannot be measured against {', '.join(job.spec.targets)}: metrics need "
+            "numeric targets, or one target of labels that the models predict. Leave out test_size."
+        )
+    return found
 
 
-def _choose(all_scores: list[Scores], has_failed: np.ndarray) -> tuple[np.ndarray, Scores]:
-    """Per group, the best candidate and its metrics. The first wins ties."""
-    count = has_failed.shape[1]
-    merit = np.array([np.broadcast_to(metrics.merit(scores), count) for scores in all_scores])
-    choice, missing = np.where(has_failed, -np.inf, merit).argmax(axis=0), np.full(count, np.nan)
-    names = dict.fromkeys(name for scores in all_scores for name in scores)
-    return choice, {
-        name: np.array([s.get(name, missing) for s in all_scores])[choice, np.arange(count)] for name in names
+def _choose(attempts: Sequence[Attempt], scores: Sequence[Scores], job: Job) -> np.ndarray:
+    """Per group, the best candidate by these scores. The first wins ties, and NaN loses to all but a failure."""
+    losses = np.where([attempt.errors.astype(bool) for attempt in attempts], np.inf, 1e300)
+    for i, attempt in enumerate(attempts):
+        if attempt.predictions is not None:
+            name = job.metrics.select_for(attempt.predictions.classify)
+            np.fmin(loss(name, scores[i][name]), 1e300, out=losses[i], where=np.isfinite(losses[i]))
+    return losses.argmin(axis=0)
+
+
+def _unflattered(attempts: Sequence[Attempt], job: Job) -> Predictions:
+    """Each held-out row as predicted by the candidate that wins on the other half of its group's rows.
+
+    The winner on all of them was chosen for its luck too, which would make weights too high and intervals too narrow.
+    """
+    attempts = [attempt for attempt in attempts if attempt.predictions is not None]
+    found = [attempt.predictions for attempt in attempts if attempt.predictions is not None]
+    if len(found) == 1:
+        return found[0]
+    sizes, name = found[0].sizes, job.metrics.select_for(found[0].classify)
+    is_odd, winners = positions(sizes) % 2 == 1, []
+    for half in (is_odd, ~is_odd):
+        scores = [job.metrics.measure(held_out.where(each, half), job.binary, name) for each in found]
+        winners.append(np.repeat(_choose(attempts, scores, job), sizes))
+    chosen = np.where(is_odd, winners[1], winners[0]), np.arange(len(is_odd))
+    mixed: dict[str, Any] = {
+        field: np.array([getattr(each, field) for each in found])[chosen]
+        for field in ("predicted", "probabilities")
+        if getattr(found[0], field) is not None
     }
+    return found[0]._replace(**mixed)

@@ -23,7 +23,8 @@ from mlflow_spark_groups.storage.store import Store
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.sparkml import ClusterRows
 from mlflow_spark_groups.training.selection import Selection, select
-from mlflow_spark_groups.training.task import Level, Task, TaskResult
+from mlflow_spark_groups.training.task import Level, Task
+from mlflow_spark_groups.training.task_result import TaskResult
 
 AT_ONCE = 4  # groups; Spark ML leaves the cluster idle between its many short jobs
 MOST_GROUPS = 10_000

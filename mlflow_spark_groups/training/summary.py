@@ -13,12 +13,14 @@ from mlflow_spark_groups import masking
 from mlflow_spark_groups.columns import keys as keyed
 from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.errors import TrainingError, warn
+from mlflow_spark_groups.evaluation.standing import Standing
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.index import keys_of
+from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.training import failures
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.retraining import KEPT
-from mlflow_spark_groups.training.task import TaskResult
+from mlflow_spark_groups.training.task_result import TaskResult
 
 
 def _where(records: pa.Table, status: str) -> pa.Table:
@@ -63,7 +65,12 @@ def judge(job: Job, records: pa.Table, gave_up: bool, has_earlier_models: bool) 
 
 
 def warn_once(
-    job: Job, records: pa.Table, from_base: pa.Table, stale_fallbacks: int, results: list[TaskResult]
+    job: Job,
+    records: pa.Table,
+    from_base: pa.Table,
+    stale_fallbacks: int,
+    results: list[TaskResult],
+    select: str,
 ) -> None:
     """One warning for all that was left out, and one for all that the fits warned of."""
     is_group = records["level"].to_numpy() == len(job.spec.keys)
@@ -86,6 +93,12 @@ def warn_once(
         notes.append(
             f"{stale_fallbacks:,} fallbacks were carried from base, as the data lacks some of their groups."
         )
+    if not job.options.pool and (found := Standing.of(records, len(job.spec.keys), select)) and found.loses:
+        notes.append(
+            f"The groups' own models do worse than shared ones: on held-out rows their {select} is {found.own:.4g}, "
+            f"their parents' {found.parent:.4g}, and one global model's {found.global_model:.4g}. The parent is better "
+            f"for {found.worse:,} of {found.groups:,} groups. Pass pool=True to blend each model with its parent."
+        )
     if notes:
         warn("\n".join(notes))
     if of_fits := {category: text for result in results for category, text in result.warnings.items()}:
@@ -105,6 +118,8 @@ def facts(job: Job, base_uri: str | None, has_fallbacks: bool) -> dict[str, str]
         "weight": job.weight,
         **asdict(job.options),
         "train_metrics": None,
+        "metrics": ", ".join([*job.metrics.extras, *dict(job.metrics.functions)]),
+        "select": job.metrics.select,
         "fallback": job.fallback or has_fallbacks,
         "base": base_uri,
     }
@@ -113,10 +128,10 @@ def facts(job: Job, base_uri: str | None, has_fallbacks: bool) -> dict[str, str]
     }
 
 
-def metrics(table: pa.Table, key_count: int) -> dict[str, float]:
+def metrics(table: pa.Table, spec: Spec) -> dict[str, float]:
     """For the logged model. Like the report's, they cover every group that was measured, rejected or not."""
-    table = table.filter(pc.equal(table["level"], key_count))
-    figures = {"groups": len(table)} | {
+    table = table.filter(pc.equal(table["level"], len(spec.keys)))
+    figures: dict[str, float] = {"groups": len(table)} | {
         f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")
     }
     figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
@@ -124,4 +139,13 @@ def metrics(table: pa.Table, key_count: int) -> dict[str, float]:
         values, metric = table[name].to_numpy(), name.removeprefix(METRIC)
         if (values := values[np.isfinite(values)]).size:
             figures |= {f"mean_{metric}": values.mean(), f"median_{metric}": np.median(values)}
+    if found := Standing.of(table, len(spec.keys), spec.select):
+        overall = {
+            "own": found.own,
+            "parent": found.parent,
+            "global": found.global_model,
+            "pooled": found.pooled,
+        }
+        figures |= {f"{kind}_{found.metric}": value for kind, value in overall.items() if value is not None}
+        figures["groups_worse_than_parent"] = found.worse
     return {name: float(value) for name, value in figures.items()}

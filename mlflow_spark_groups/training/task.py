@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ import pyarrow as pa
 from mlflow_spark_groups.columns.group_batches import Chunk, Slicer
 from mlflow_spark_groups.engines.engine import TaskLink
 from mlflow_spark_groups.pack import cache, groups_table
-from mlflow_spark_groups.pack.builder import PackBuilder
 from mlflow_spark_groups.training import learners, retraining
 from mlflow_spark_groups.training.checkpoint import Saved, Writer
 from mlflow_spark_groups.training.encoder import COMPILED_FORM, FAST_FIT, Encoder, FailedCheck, Withdrawn
@@ -25,11 +24,16 @@ from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.protocol import NOTES, Learner
 from mlflow_spark_groups.training.rows import Rows, group_ids
 from mlflow_spark_groups.training.selection import Selection, select
+from mlflow_spark_groups.training.task_result import TaskResult
 
 # Groups are fitted a piece at a time. Progress, checkpoints and the loss in a crash all go by pieces.
 PIECE_BYTES = 16 << 20
 PIECE_SECONDS = 2
 GUARDED_PIECE_SECONDS = 0.1  # with a checkpoint or a child process
+
+
+def _group_limit() -> int:
+    return cache.megabytes("GROUP", 1024)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,18 @@ class Level:
 
         return fit_piece
 
+    def chunks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:
+        job, spec = self.job, self.job.spec
+        slicer = Slicer(
+            spec.keys[: self.depth], spec.targets, job.max_rows(self.depth), _group_limit(), job.options.seed
+        )
+        return slicer.chunks(batches)
+
+    def rows_of(self, chunk: Chunk) -> tuple[Rows, np.ndarray]:
+        """A chunk's rows in the order of fitting, and its groups' fingerprints."""
+        rows, hashes = Rows(self.job, chunk.table, chunk.sizes).in_order(self.depth)
+        return rows, (hashes + chunk.rows.astype(np.uint64) ^ np.uint64(self.job.digest)).view(np.int64)
+
     def fit(self, batches: Iterable[pa.RecordBatch], link: TaskLink) -> TaskResult:
         """Fit one task's groups, which must come in no meaningful order."""
         job = self.job
@@ -74,15 +90,8 @@ class Level:
             if job.timeout or link.follows_crash:
                 child = FitProcess(replace(self, base=None, saved=None).piece_fitter, job.timeout)
                 task.fit_piece = cleanup.enter_context(closing(child))
-            slicer = Slicer(
-                job.spec.keys[: self.depth],
-                job.spec.targets,
-                job.max_rows(self.depth),
-                task.max_bytes,
-                job.options.seed,
-            )
             try:
-                for chunk in slicer.chunks(batches):
+                for chunk in self.chunks(batches):
                     task.fit_chunk(chunk)
                     if task.result.gave_up:
                         break
@@ -91,21 +100,10 @@ class Level:
         return task.finish()
 
 
-@dataclass
-class TaskResult:
-    builder: PackBuilder
-    warnings: dict[str, str] = field(default_factory=dict)  # of the fits, one per category
-    skipped: list[pa.Table] = field(default_factory=list)  # records of the groups that `base` decided on
-    resumed: list[np.ndarray] = field(default_factory=list)  # ids of the groups that the checkpoint has
-    gave_up: bool = False  # its first groups all failed, so it went no further
-    failed_check: tuple[Any, ...] = ()  # the candidate, the shortcut, and how it differed
-
-
 class Task:
     def __init__(self, level: Level, link: TaskLink, writer: Writer | None = None) -> None:
         self.level, self.job, self._link, self._writer = level, level.job, link, writer
-        self.result = TaskResult(PackBuilder(link.put, self.job.spec.scoring_only))
-        self.max_bytes = cache.megabytes("GROUP", 1024)
+        self.result = TaskResult(link.put, self.job.spec)
         self.fit_piece, self._piece_size, self._piece_rows = level.piece_fitter(), 1, 0.0
         self._tried, self._all_failed = 0, True
         # If at most `max_failed` of the groups fail, this many in a row never do so by chance.
@@ -113,8 +111,7 @@ class Task:
         self._patience = math.inf if level.is_fallback or chance == 1 else max(30, math.log(1e-12, chance))
 
     def fit_chunk(self, chunk: Chunk) -> None:
-        rows, hashes = Rows(self.job, chunk.table, chunk.sizes).in_order(self.level.depth)
-        fingerprints = (hashes + chunk.rows.astype(np.uint64) ^ np.uint64(self.job.digest)).view(np.int64)
+        rows, fingerprints = self.level.rows_of(chunk)
         due, ids = self.due_groups(chunk, fingerprints), fingerprints
         if saved := self.level.saved:
             ids = group_ids(chunk, fingerprints)
@@ -176,13 +173,9 @@ class Task:
         self, chunk: Chunk, members: np.ndarray, selection: Selection, fingerprints: np.ndarray | None
     ) -> pa.Table:
         """Add these groups to the pack, and give their records."""
-        builder, table = self.result.builder, selection.table
-        notes = {name: table[name] for name in NOTES} | selection.columns
+        notes = {name: selection.table[name] for name in NOTES} | selection.columns
         records = self._records(chunk, members, fingerprint=fingerprints, **notes)
-        builder.add(table.drop_columns(list(NOTES)), records)
-        builder.traits |= selection.traits
-        builder.needs |= selection.needs
-        self.result.warnings = {**selection.warnings, **self.result.warnings}
+        self.result.add(selection.table, records, selection.traits, selection.needs, selection.warnings)
         return records
 
     def _records(self, chunk: Chunk, members: np.ndarray, **columns: Any) -> pa.Table:
@@ -201,10 +194,9 @@ class Task:
         if not labelled:
             return f"No row has a value for the target {', '.join(self.job.spec.targets)}."
         return (
-            f"The group is too large: its rows take more than {self.max_bytes >> 20} MB. Pass max_rows to fit on a "
+            f"The group is too large: its rows take more than {_group_limit() >> 20} MB. Pass max_rows to fit on a "
             "sample, use a Spark ML estimator, or raise MLFLOW_SPARK_GROUPS_GROUP_MB."
         )
 
     def finish(self) -> TaskResult:
-        self.result.builder.close()
-        return self.result
+        return self.result.close()

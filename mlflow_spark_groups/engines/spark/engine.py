@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from itertools import chain
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from mlflow_spark_groups.columns.column import Column, is_number, names
-from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Result, Source, TaskLink
-from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, tasks
+from mlflow_spark_groups.columns.column import Column, is_number
+from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Marker, Result, Source, TaskLink
+from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, shipping, tasks
 from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from pyspark.sql import Column as SparkColumn
     from pyspark.sql import DataFrame
 
+Deal = Callable[["DataFrame"], "DataFrame"]
 THINNED_FROM = 20  # a fallback with this many times its sample's rows is thinned before the shuffle
 
 
@@ -34,6 +38,7 @@ class SparkEngine:
 
     def read(self, names: list[str], keys: list[str]) -> dict[str, tuple[pa.DataType, object]]:
         self._types = {name: dataframes.arrow_type(self.df, name) for name in names}
+        self._keys, self._deals = keys, dict[int, tuple[Deal, int]]()
         return {name: (kind, None) for name, kind in self._types.items()}
 
     def array_length(self, name: str) -> int | None:
@@ -49,6 +54,22 @@ class SparkEngine:
             return pa.types.is_boolean(kind)
         return self.df.where(~dataframes.key_column(self.df, name).isin(0, 1)).select().isEmpty()
 
+    def labels(self, name: str, most: int) -> list[Any] | None:
+        found = (
+            self.df.select(dataframes.key_column(self.df, name))
+            .toDF("label")
+            .dropna()
+            .distinct()
+            .take(most + 1)
+        )
+        return [label for (label,) in found] if len(found) <= most else None
+
+    def count_groups(self, keys: list[Column]) -> int:
+        from pyspark.sql import functions as F
+
+        hashes = F.xxhash64(F.lit(0), *(dataframes.key_column(self.df, key.name) for key in keys))
+        return int(self.df.select(F.approx_count_distinct(hashes)).collect()[0][0])
+
     def distinct_keys(self, keys: list[Column]) -> list[pa.Array]:
         rows = self.df.select([dataframes.collectable_key(self.df, key) for key in keys]).distinct().collect()
         return [dataframes.collected_key([row[i] for row in rows], key) for i, key in enumerate(keys)]
@@ -59,33 +80,56 @@ class SparkEngine:
     def map_groups(
         self, work: GroupWork[Result], grouping: Grouping, store: Store, label: str | None
     ) -> list[Result]:
-        from pyspark.sql import functions as F
+        depth, limit, marker = grouping.depth, grouping.max_rows, grouping.marker
+        rows, types = self._rows, self._types
+        with plain_errors():
+            deal, total = self._deal(len(self._keys))
+            if marker:
+                task = shipping.ship(partial(_on_marker, marker, types))
+                arranged = self._sorted(deal(rows), len(self._keys), marker.max_rows)
+                rows = arranged.mapInArrow(task, copy.deepcopy(rows.schema).add("mark", "short"))
+                types = types | {marker.column: pa.int16()}
+            if depth < len(self._keys) and limit and total > THINNED_FROM * limit:
+                thin = partial(
+                    _thin, counted=self._rows, grouping=grouping, wanted=THINNED_FROM * limit // 10
+                )
+                rows, (deal, total) = thin(rows), partitioning.balance(thin(self._rows), _first(depth))
+            elif depth:
+                deal = self._deal(depth)[0]
+            else:  # one task, and nothing to count
+                deal = methodcaller("repartition", 1)
+            arranged = self._sorted(deal(rows), depth, limit)
+            return tasks.run(arranged, partial(_on_groups, work, types), store, label, total)
 
-        # Columns go by position, since mapInArrow fails on a name with a dot. The keys come first.
-        key_names, limit = names(grouping.keys), grouping.max_rows
+    @cached_property
+    def _rows(self) -> DataFrame:
+        """Columns go by position, since mapInArrow fails on a name with a dot. The keys come first."""
         picked = [
-            (dataframes.key_column if name in key_names else dataframes.value_argument)(self.df, name)
+            (dataframes.key_column if name in self._keys else dataframes.value_argument)(self.df, name)
             for name in self._types
         ]
-        rows = self.df.select(picked).toDF(*(f"c{i}" for i in range(len(picked))))
-        keys = [F.col(f"c{i}") for i in range(grouping.depth)]
-        with plain_errors():
-            balanced, total = partitioning.balance(rows, keys)
-            if not total:
-                raise InputError(NO_ROWS)
-            if len(keys) < len(key_names) and limit and total > THINNED_FROM * limit:
-                balanced, total = partitioning.balance(
-                    _thin(rows, grouping, THINNED_FROM * limit // 10), keys
-                )
-            # Sorting by a hash first puts groups in no meaningful order. On one integer the hash is one to one,
-            # so it can stand alone, and Spark then sorts by radix.
-            if len(keys) == 1 and pa.types.is_integer(self._types[key_names[0]]):
-                order = [F.when(keys[0].isNotNull(), F.xxhash64(keys[0].cast("long")))]
-            else:
-                order = [F.xxhash64(*keys), *keys] if keys else []
-            order += [_row_hash(rows)] if limit else []  # a sample is drawn by position
-            arranged = balanced.sortWithinPartitions(*order) if order else balanced.coalesce(1)
-            return tasks.run(arranged, partial(_on_groups, work, self._types), store, label, total)
+        return self.df.select(picked).toDF(*(f"c{i}" for i in range(len(picked))))
+
+    def _deal(self, depth: int) -> tuple[Deal, int]:
+        """How the groups of a level are dealt to tasks, and the number of rows."""
+        if depth not in self._deals:
+            self._deals[depth] = partitioning.balance(self._rows, _first(depth))
+        if not self._deals[depth][1]:
+            raise InputError(NO_ROWS)
+        return self._deals[depth]
+
+    def _sorted(self, rows: DataFrame, depth: int, max_rows: int | None) -> DataFrame:
+        from pyspark.sql import functions as F
+
+        keys = _first(depth)
+        # Sorting by a hash first puts groups in no meaningful order. On one integer the hash is one to one,
+        # so it can stand alone, and Spark then sorts by radix.
+        if depth == 1 and pa.types.is_integer(self._types[self._keys[0]]):
+            order = [F.when(keys[0].isNotNull(), F.xxhash64(keys[0].cast("long")))]
+        else:
+            order = [F.xxhash64(*keys), *keys] if keys else []
+        order += [_row_hash(rows)] if max_rows else []  # a sample is drawn by position
+        return rows.sortWithinPartitions(*order) if order else rows.coalesce(1)
 
     def map_parts(
         self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None
@@ -106,6 +150,22 @@ def _on_groups(
     return work((dataframes.named(batch.columns, types) for batch in batches), link)
 
 
+def _on_marker(
+    marker: Marker, types: dict[str, pa.DataType], batches: Iterator[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    if (first := next(batches, None)) is not None:
+        schema = first.schema.append(pa.field("mark", pa.int16()))
+        named = (dataframes.named(batch.columns, types) for batch in chain([first], batches))
+        for marked in marker.mark(named):
+            yield pa.RecordBatch.from_arrays(marked.columns, schema=schema)
+
+
+def _first(count: int) -> list[SparkColumn]:
+    from pyspark.sql import functions as F
+
+    return [F.col(f"c{i}") for i in range(count)]
+
+
 def _on_part(
     work: Callable[[pa.Table, Put], Result],
     parts: list[pa.Table],
@@ -122,14 +182,14 @@ def _row_hash(rows: DataFrame) -> SparkColumn:
     return F.expr(f"xxhash64({', '.join(f'{name}, isnull({name})' for name in rows.columns)})")
 
 
-def _thin(rows: DataFrame, grouping: Grouping, wanted: int) -> DataFrame:
+def _thin(rows: DataFrame, counted: DataFrame, grouping: Grouping, wanted: int) -> DataFrame:
     """About ``wanted`` rows of each prefix, the same on every run, so that no task gets all the data."""
     from pyspark.sql import Window
     from pyspark.sql import functions as F
 
-    keys = [F.col(f"c{i}") for i in range(len(grouping.keys))]
+    keys = _first(len(grouping.keys))
     place = F.row_number().over(Window.partitionBy(*keys).orderBy(_row_hash(rows)))
     lot = F.xxhash64(F.lit(grouping.seed), *keys, place).alias("lot")
     prefix = F.xxhash64(F.lit(0), *keys[: grouping.depth]).alias("prefix")
-    drawn = rows.select("*", prefix, lot).join(rows.groupBy(prefix).count(), "prefix")
+    drawn = rows.select("*", prefix, lot).join(counted.groupBy(prefix).count(), "prefix")
     return drawn.where(F.pmod("lot", F.col("count")) < wanted).select(rows.columns)

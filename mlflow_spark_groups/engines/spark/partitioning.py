@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -58,8 +59,8 @@ def to_partitions(df: DataFrame, item: SparkColumn, partition_of: Sequence[int])
     return df.repartition(count, F.get(table, item))
 
 
-def balance(df: DataFrame, keys: Sequence[SparkColumn]) -> tuple[DataFrame, int]:
-    """Repartition whole groups into tasks of about equal rows, largest first. Gives the row count too."""
+def balance(df: DataFrame, keys: Sequence[SparkColumn]) -> tuple[Callable[[DataFrame], DataFrame], int]:
+    """How to repartition whole groups into tasks of about equal rows, largest first, and the row count."""
     from pyspark.sql import functions as F
 
     least = 2 * cores(df.sparkSession)
@@ -72,4 +73,4 @@ def balance(df: DataFrame, keys: Sequence[SparkColumn]) -> tuple[DataFrame, int]
     for number, size in sorted(sizes, key=lambda row: (-row[1], row[0])):
         load, task_of[number] = tasks[0]
         heapq.heapreplace(tasks, (load + size, task_of[number]))
-    return to_partitions(df, bucket, task_of), total
+    return partial(to_partitions, item=bucket, partition_of=task_of), total

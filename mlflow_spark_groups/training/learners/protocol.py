@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
+from mlflow_spark_groups.evaluation.metrics import Predictions
 from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.masking import mask
 from mlflow_spark_groups.pack.manifest import WIDENED
@@ -62,17 +63,6 @@ class Fitted(NamedTuple):
     def errors(self) -> np.ndarray:
         """Text or None for each group, in a new array."""
         return np.array(self.table["error"].to_numpy(), object)
-
-
-class Predictions(NamedTuple):
-    """Rows end to end, of which group ``i`` has ``sizes[i]``."""
-
-    truth: np.ndarray
-    predicted: np.ndarray
-    classify: bool
-    sizes: np.ndarray
-    weights: np.ndarray | None
-    errors: Mapping[int, str] = {}  # of the groups whose model raised
 
 
 class Learner(Protocol):

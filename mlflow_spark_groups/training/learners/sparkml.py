@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,13 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from mlflow_spark_groups.engines.spark.shipping import plain_errors
-from mlflow_spark_groups.evaluation.splits import held_out_sizes
+from mlflow_spark_groups.evaluation.metrics import Predictions
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, Recipe
 from mlflow_spark_groups.training.encoder import Encoder
 from mlflow_spark_groups.training.failures import describe_error
 from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.protocol import Fit, Fitted, Predictions
+from mlflow_spark_groups.training.learners.protocol import Fit, Fitted
+from mlflow_spark_groups.training.rows import Fold
 
 PARTITION_ROWS = 50_000  # a fit depends on its partitions, so they follow the rows and not the cluster
 MOST_PARTITIONS = 4096
@@ -40,10 +41,21 @@ class ClusterRows:
     def select(self, groups: np.ndarray) -> ClusterRows:
         return self
 
-    def split(self) -> tuple[ClusterRows, ClusterRows]:
-        if not (held := held_out_sizes(self.sizes, self.job.options.test_size or 0)[0]):
-            return self, replace(self, df=self.df.limit(0), sizes=np.array([0]))
-        return self._cut(self._order(0 if self.job.spec.order_by else _SPLIT), self.sizes[0] - held)
+    def folds(self) -> list[Fold[ClusterRows]]:
+        split, folds, earlier, later = self.job.split, list[Fold[ClusterRows]](), self, list[DataFrame]()
+        order, only = self._order(0 if split.is_ordered else _SPLIT), np.zeros(1, np.int64)
+        for size in filter(None, split.held_sizes(self.sizes)[::-1, 0]):
+            if size < earlier.sizes[0]:
+                earlier, held = earlier._cut(order, earlier.sizes[0] - size)
+            else:
+                earlier, held = earlier._none(), earlier
+            others = replace(self, df=reduce(type(self.df).union, later, earlier.df), sizes=self.sizes - size)
+            folds.insert(0, Fold(only, earlier if split.is_ordered else others, held))
+            later.append(held.df)
+        return folds or [Fold(only, self, self._none())]
+
+    def _none(self) -> ClusterRows:
+        return replace(self, df=self.df.limit(0), sizes=np.array([0]))
 
     def sample(self, most: int | None) -> ClusterRows:
         return self._cut(self._order(_SAMPLE), most)[0] if most and self.sizes[0] > most else self
