@@ -48,7 +48,8 @@ class Base:
         classifies = list(map(estimators.classifies, job.candidates.values()))
         differences = compatibility.differences(pack, job.spec, job.spec.functions_digest, classifies)
         base = cls(engine.share(pack), allow_fewer_rows, next(differences, None))
-        if base.difference or (job.fallback and not base.has_fallbacks):
+        starts_pooling = job.options.pool and not pack.spec.pool
+        if base.difference or starts_pooling or (job.fallback and not base.has_fallbacks):
             table, given = pack.groups(), engine.distinct_keys(keys)
             absent = _absent(pack, table, given) & (table["entry"].to_numpy() >= 0)
             why = (

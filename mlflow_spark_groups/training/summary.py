@@ -93,6 +93,12 @@ def warn_once(
         notes.append(
             f"{stale_fallbacks:,} fallbacks were carried from base, as the data lacks some of their groups."
         )
+    if "test_rows" in records.column_names:
+        held = records["test_rows"].filter(is_group).drop_null().to_numpy()
+        if 2 * (whole := np.count_nonzero(held == 0)) > len(held):
+            notes.append(
+                f"{whole:,} of {len(held):,} groups are too small to hold rows out, and have no metrics."
+            )
     if not job.options.pool and (found := Standing.of(records, len(job.spec.keys), select)) and found.loses:
         notes.append(
             f"The groups' own models do worse than shared ones: on held-out rows their {select} is {found.own:.4g}, "

@@ -134,7 +134,7 @@ def test_failures_among_the_first_keys_do_not_stop_the_job(engine):
             {},
             "picks the column 'cost'",
         ),
-        (Ridge(), {"test_size": 20}, "test_size is 20"),
+        (Ridge(), {"test_size": 1.5}, "test_size is 1.5"),
         (Ridge(), {"gate": "r2 > 0.5"}, "Pass a target and test_size"),
         (Ridge(), {"gate": "accuracy > 0.5", "test_size": 0.2}, "Compare one of r2"),
         ({"a": Ridge(), "b": LogisticRegression()}, {"test_size": 0.2}, "mix classifiers and regressors"),
@@ -214,8 +214,8 @@ def test_tasks_are_balanced_by_group_size(spark):
     df = spark.range(4000).select(
         F.when(F.col("id") < 3000, F.col("id") % 3).otherwise(F.col("id")).alias("k")
     )
-    balanced, total = partitioning.balance(df, [F.col("k")])
-    loads = [row["count"] for row in balanced.groupBy(F.spark_partition_id()).count().collect()]
+    deal, total = partitioning.balance(df, [F.col("k")])
+    loads = [row["count"] for row in deal(df).groupBy(F.spark_partition_id()).count().collect()]
     assert total == 4000 and len(loads) == 4 and max(loads) < 1020
 
 
