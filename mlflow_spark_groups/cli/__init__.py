@@ -4,7 +4,7 @@ import warnings
 
 import click
 
-from mlflow_spark_groups.cli import export, inspect, mleap, pack, predict, train, verify
+from mlflow_spark_groups.cli import compare, evaluate, export, inspect, mleap, pack, predict, train, verify
 from mlflow_spark_groups.errors import GroupsError, GroupsWarning
 
 
@@ -34,6 +34,8 @@ class _Commands(click.Group):
     commands=[
         train.train,
         predict.predict,
+        evaluate.evaluate,
+        compare.compare,
         inspect.inspect,
         verify.verify,
         pack.pack,

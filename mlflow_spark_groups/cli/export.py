@@ -1,5 +1,7 @@
 """The ``export`` command."""
 
+from dataclasses import replace
+
 import click
 
 import mlflow_spark_groups as sg
@@ -44,8 +46,10 @@ def export(
         raise click.UsageError("--format mleap needs --data: rows on which to check the bundles.")
     loaded = sg.load_model(model)
     if data:
-        _, table = files.read_for_pack(pack_of(loaded), data, csv_format, target)
-        needed = [column.name for column in pack_of(loaded).spec.inputs] + ([target] if target else [])
+        pack = pack_of(loaded)
+        targets = [replace(pack.spec.outputs[0], name=target)] if target else []
+        _, table = files.read_for_packs([pack], data, csv_format, targets)
+        needed = [column.name for column in pack.spec.inputs + targets]
         sg.export_mleap(loaded, uri, data=files.to_pandas(table.select(needed)), target=target, gate=gate)
     else:
         sg.export_joblib(loaded, uri)

@@ -6,7 +6,6 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -22,6 +21,7 @@ from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.cli import limits
 from mlflow_spark_groups.cli.cells import Parser, Sheet
 from mlflow_spark_groups.cli.options import CsvFormat
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.compiled.layout import unflatten
 from mlflow_spark_groups.errors import InputError, MissingFileError
 from mlflow_spark_groups.frameworks import entries
@@ -53,15 +53,22 @@ def read_sheet(uri: str, needed: Sequence[str], csv_format: CsvFormat) -> Sheet:
     return sheet
 
 
-def read_for_pack(
-    pack: Pack, uri: str, csv_format: CsvFormat, target: str | None = None
+def read_for_packs(
+    packs: Sequence[Pack], uri: str, csv_format: CsvFormat, others: Sequence[Column] = ()
 ) -> tuple[Sheet, pa.Table]:
-    """A file as it is, and with the pack's columns in the types that they had in training."""
+    """A file as it is, and with the packs' columns in the types that they had in training, and ``others`` in theirs."""
+    needed = [*(column for pack in packs for column in pack.spec.inputs), *others]
+    sheet = read_sheet(uri, list(dict.fromkeys(column.name for column in needed)), csv_format)
+    parsers = {column.name: sheet.parser_for(column) for column in others}
+    for pack in packs:
+        parsers |= _parsers(pack, sheet)
+    return sheet, sheet.typed(parsers)
+
+
+def _parsers(pack: Pack, sheet: Sheet) -> dict[str, Parser]:
     spec = pack.spec
-    targets = [replace(spec.outputs[0], name=target)] if target else []
-    sheet = read_sheet(uri, [column.name for column in spec.inputs + targets], csv_format)
     parsers: dict[str, Parser] = {column.name: sheet.order for column in spec.order_by}
-    parsers |= {column.name: sheet.parser_for(column) for column in spec.features + targets}
+    parsers |= {column.name: sheet.parser_for(column) for column in spec.features}
     if unrecorded := {c.name for c in spec.features if c.type == "any"}.intersection(sheet.untyped):
         parsers |= dict.fromkeys(unrecorded & _encoded_text(pack), sheet.text)
     for key, stored in zip(spec.keys, key_names(len(spec.keys)), strict=True):
@@ -69,7 +76,7 @@ def read_for_pack(
             parsers[key.name] = partial(sheet.text_key, known=pack.groups([stored])[stored])
         else:
             parsers[key.name] = partial(sheet.as_type, kind=key.arrow)
-    return sheet, sheet.typed(parsers)
+    return parsers
 
 
 def _encoded_text(pack: Pack) -> set[str]:
@@ -109,6 +116,11 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
         column.to_pandas(types_mapper=exact if column.null_count else None) for column in table.columns
     )
     return pd.DataFrame(dict(zip(table.column_names, columns, strict=True)))
+
+
+def check_output(uri: str | None) -> None:
+    if uri and not uri.lower().endswith((".csv", *PARQUET)):
+        raise InputError(f"Cannot tell the format of the output {uri!r}. End its name in .csv or .parquet.")
 
 
 def write_table(table: pa.Table, uri: str) -> None:

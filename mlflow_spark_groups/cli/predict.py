@@ -41,14 +41,11 @@ def predict(model: str, data: str, output: str | None, csv_format: CsvFormat, **
     from mlflow_spark_groups.cli import files
     from mlflow_spark_groups.report.spreadsheet import write_csv
 
-    if output and not output.lower().endswith((".csv", *files.PARQUET)):
-        raise InputError(
-            f"Cannot tell the format of the output {output!r}. End its name in .csv or .parquet."
-        )
+    files.check_output(output)
     loaded = sg.load_model(model)
     spec = pack_of(loaded).spec
     needed = [column.name for column in spec.inputs]
-    sheet, typed = files.read_for_pack(pack_of(loaded), data, csv_format)
+    sheet, typed = files.read_for_packs([pack_of(loaded)], data, csv_format)
     scored = loaded.transform(files.to_pandas(typed.select(needed)), **options).drop(columns=needed)
     added = pa.Table.from_pandas(scored, preserve_index=False)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,9 +11,9 @@ import click
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.cli.estimators import build_estimator
 from mlflow_spark_groups.cli.options import (
-    Command,
     CsvFormat,
     csv_options,
+    flag,
     json_option,
     logging_options,
     logging_run,
@@ -24,11 +23,6 @@ from mlflow_spark_groups.cli.output import show_logged
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-
-def _flag(name: str, text: str) -> Callable[[Command], Command]:
-    # MLproject cannot pass a flag conditionally, so it sets an environment variable instead.
-    return click.option(f"--{name}", is_flag=True, envvar=f"MLFLOW_SPARK_GROUPS_{name.upper()}", help=text)
 
 
 @click.command()
@@ -45,9 +39,9 @@ def _flag(name: str, text: str) -> Callable[[Command], Command]:
 @names_option("--order-by", help="The order of a group's rows.")
 @click.option("--weight", metavar="COLUMN", help="Sample weights.")
 @click.option("--test-size", type=float, help="Share of each group to hold out for the metrics.")
-@_flag("refit", "After measuring, fit on all rows.")
+@flag("refit", "After measuring, fit on all rows.")
 @click.option("--gate", help="Reject groups that miss a condition, such as 'r2 > 0.75'.")
-@_flag("fallback", "Also fit each prefix of the key, for keys that have no model.")
+@flag("fallback", "Also fit each prefix of the key, for keys that have no model.")
 @click.option("--base", metavar="MODEL", help="Refit only what differs from this earlier pack.")
 @click.option("--allow-fewer-rows", is_flag=True, help="With --base: groups are meant to have shrunk.")
 @click.option("--max-failed", type=float, default=0.1, help="Share that may fail.")
@@ -56,7 +50,7 @@ def _flag(name: str, text: str) -> Callable[[Command], Command]:
 @click.option("--max-rows", type=int, help="Fit a larger group on a sample of this size.")
 @click.option("--seed", type=int, default=0)
 @click.option("--scoring-only", is_flag=True, help="Store compiled arrays and no pickles.")
-@_flag("spark", "Train on Spark, which then reads Parquet itself.")
+@flag("spark", "Train on Spark, which then reads Parquet itself.")
 @logging_options
 @csv_options
 @json_option
