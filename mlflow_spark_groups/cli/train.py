@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+def share_or_rows(text: str) -> float | int:
+    return int(text) if text.strip().isdecimal() else float(text)
+
+
 @click.command()
 @click.argument("data")
 @names_option("--group-by", required=True, help="The key columns.")
@@ -38,10 +42,24 @@ if TYPE_CHECKING:
 )
 @names_option("--order-by", help="The order of a group's rows.")
 @click.option("--weight", metavar="COLUMN", help="Sample weights.")
-@click.option("--test-size", type=float, help="Share of each group to hold out for the metrics.")
+@click.option(
+    "--test-size",
+    type=share_or_rows,
+    metavar="SIZE",
+    help="Hold out this share of each group, or this many rows.",
+)
+@click.option(
+    "--cv", type=int, metavar="FOLDS", help="Measure on this many folds or, with --order-by, windows."
+)
+@names_option("--metrics", help="More metrics, such as wape,bias or log_loss,roc_auc.")
+@click.option(
+    "--select", metavar="METRIC", help="Choose and pool by this metric.  [default: rmse or accuracy]"
+)
 @flag("refit", "After measuring, fit on all rows.")
 @click.option("--gate", help="Reject groups that miss a condition, such as 'r2 > 0.75'.")
 @flag("fallback", "Also fit each prefix of the key, for keys that have no model.")
+@flag("pool", "Blend each group's prediction with its parent's. Needs --test-size or --cv.")
+@click.option("--interval", type=float, metavar="COVERAGE", help="Add prediction intervals, such as 0.9.")
 @click.option("--base", metavar="MODEL", help="Refit only what differs from this earlier pack.")
 @click.option("--allow-fewer-rows", is_flag=True, help="With --base: groups are meant to have shrunk.")
 @click.option("--max-failed", type=float, default=0.1, help="Share that may fail.")

@@ -38,7 +38,7 @@ class _Answers(NamedTuple):
     answered: np.ndarray
     predicted: np.ndarray
     probabilities: np.ndarray | None
-    bounds: Sequence[np.ndarray] | None
+    bounds: Sequence[np.ndarray]  # the lower and the upper, or none
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Trial:
                 probabilities,
                 pack.spec.classes,
             )
-            bounds = found.bounds and [bound[rows] for bound in found.bounds]
+            bounds = [bound[rows] for bound in found.bounds]
             models.append(self._sums(predictions, weights, bounds, group[rows]))
         return Tally(keys, counts, models)
 
@@ -159,7 +159,7 @@ class Trial:
             answered,
             predicted,
             probabilities,
-            getattr(scores, "bounds", None) if COVERAGE in self.names else None,
+            scores.bounds if COVERAGE in self.names else (),
         )
 
     def _truth(self, given: Mapping[str, pa.Array]) -> np.ndarray:
@@ -180,7 +180,7 @@ class Trial:
         return weights
 
     def _sums(
-        self, found: Predictions, weights: np.ndarray, bounds: Sequence[np.ndarray] | None, group: np.ndarray
+        self, found: Predictions, weights: np.ndarray, bounds: Sequence[np.ndarray], group: np.ndarray
     ) -> Sums:
         count, confusion = len(found.sizes), None
         if not self.classify:

@@ -12,6 +12,7 @@ from mlflow.projects.utils import load_project
 from sklearn import metrics as oracle
 from sklearn.linear_model import Ridge
 
+import mlflow_spark_groups as sg
 from tests.cli.commands import expected, table, train
 
 pytestmark = pytest.mark.usefixtures("experiment")
@@ -61,3 +62,21 @@ def test_the_commands_in_mlproject(cli, sales, tmp_path):
         command = load_project(root).get_entry_point(entry_point).compute_command(parameters, None)
         run_id = subprocess.check_output(command, shell=True, cwd=root, text=True).split()[-1]
         assert mlflow.get_run(run_id).data.metrics[logged] == pytest.approx(error)
+
+
+def test_train_pools_and_predict_writes_the_intervals(cli, sales):
+    options = ("--order-by", "week", "--test-size", 2, "--cv", 3, "--metrics", "bias", "--select", "wape")
+    sales = sales.assign(week=sales.index // 3)
+    sales.to_csv("sales.csv", index=False)
+    uri = train(cli, *options, "--pool", "--interval", 0.8)["model_uri"]
+    model = sg.load_model(uri)
+    assert model.groups["test_rows"].tolist() == [6] * 3
+    assert model.groups[["bias", "wape", "own_weight"]].notna().all(axis=None)
+    columns = ["prediction", "prediction_lower", "prediction_upper"]
+    scored = table(cli("predict", uri, "sales.csv"))
+    np.testing.assert_allclose(scored[columns], model.transform(sales)[columns])
+
+    overall = json.loads(cli("evaluate", uri, "sales.csv", "--json"))["overall"]
+    covered = scored["units"].between(scored["prediction_lower"], scored["prediction_upper"])
+    assert overall["coverage"] == pytest.approx(covered.mean())
+    assert json.loads(cli("compare", uri, uri, "sales.csv", "--json"))["metric"] == "wape"
