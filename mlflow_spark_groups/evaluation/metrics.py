@@ -21,7 +21,6 @@ REGRESSION = ("r2", "rmse", "mae")  # always measured
 CLASSIFICATION = formulas.OF_LABELS  # always measured
 FORECASTING = ("mase", "wape")  # always measured, beside those of regression
 OF_PROBABILITIES = ("log_loss", "roc_auc")
-LOWER_IS_BETTER = ("rmse", "mae")
 HIGHER_IS_BETTER = ("r2", *CLASSIFICATION, "roc_auc")
 _OF_REGRESSORS = (*REGRESSION, "wape", "mape", "smape", "bias", "mase")
 _OF_CLASSIFIERS = (*CLASSIFICATION, *OF_PROBABILITIES)
@@ -29,7 +28,7 @@ BUILT_IN = (*_OF_REGRESSORS, *_OF_CLASSIFIERS)
 # Columns that stand beside the metrics, in `GroupedModel.groups` and in the table of `evaluate`.
 _TAKEN = (
     *groups_table.FIELDS,
-    *("test_rows", "candidates", "own_weight", "parents", "half_width"),
+    *groups_table.OPTIONAL,
     *("coverage", "model_level", "unanswered_rows"),
 )
 _TAKEN_PREFIXES = ("parent_", "global_", "pooled_", "naive_", "train_")
@@ -88,9 +87,9 @@ class Metrics:
     @property
     def names(self) -> tuple[str, ...]:
         """All that a gate may use."""
-        return self.names_for(self.classifies)
+        return self._names_for(self.classifies)
 
-    def names_for(self, classify: bool | None) -> tuple[str, ...]:
+    def _names_for(self, classify: bool | None) -> tuple[str, ...]:
         usual = REGRESSION * (classify is not True) + CLASSIFICATION * (classify is not False)
         return tuple(
             dict.fromkeys((*usual, *FORECASTING * self.forecasts, *self.extras, *dict(self.functions)))
@@ -113,7 +112,7 @@ class Metrics:
         truth, predicted, classify = predictions.truth, predictions.predicted, predictions.classify
         for name in self.extras:  # a function's or a search's task shows only now
             _check_built_in(name, classify, self.forecasts, [], UnusableModelError)
-        names, count = (only,) if only else self.names_for(classify), len(predictions.sizes)
+        names, count = (only,) if only else self._names_for(classify), len(predictions.sizes)
         group = np.repeat(np.arange(count), predictions.sizes)
         weights = np.ones(len(truth)) if predictions.weights is None else predictions.weights.astype(float)
         scores = {name: _call(name, f, predictions) for name, f in self.functions if name in names}
@@ -213,26 +212,15 @@ def _call(name: str, function: MetricFunction, predictions: Predictions) -> np.n
     return values
 
 
-def names_for(classifies: bool | None) -> tuple[str, ...]:
-    return Metrics(classifies).names
-
-
 def measure(
     truth: np.ndarray,
     predicted: np.ndarray,
     classify: bool,
     sizes: Sequence[int] | np.ndarray | None = None,
-    weights: np.ndarray | None = None,
-    binary: bool | None = None,
 ) -> dict[str, np.ndarray]:
     """The usual metrics, of one group or of runs of ``sizes`` rows."""
     sizes = np.asarray([len(truth)] if sizes is None else sizes)
-    return Metrics().measure(Predictions(truth, predicted, classify, sizes, weights), binary)
-
-
-def merit(scores: Mapping[str, np.ndarray]) -> np.ndarray:
-    """What candidates are ranked by, per group: a low RMSE, or else a high accuracy. NaN ranks last."""
-    return np.nan_to_num(-scores["rmse"] if "rmse" in scores else scores.get("accuracy", np.nan), nan=-1e300)
+    return Metrics().measure(Predictions(truth, predicted, classify, sizes, None), None)
 
 
 @dataclass(frozen=True)

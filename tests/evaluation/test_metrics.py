@@ -21,7 +21,7 @@ def test_regression_metrics_are_scikit_learns(sizes, seed, targets):
     random = np.random.default_rng(seed)
     truth, predicted = random.integers(0, 2, (2, sum(sizes), *targets)) + 1e6
     weights = random.integers(1, 4, sum(sizes)).astype(float)
-    ours = measure(truth, predicted, False, sizes, weights)
+    ours = Metrics().measure(Predictions(truth, predicted, False, np.array(sizes), weights), None)
     for i, (y, p, w) in groups(sizes, truth, predicted, weights):
         for name, own in zip(
             REGRESSION,
