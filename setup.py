@@ -19,6 +19,7 @@ EXTRAS["test"] = [
     "azure-storage-file-datalake",
     "flask-wtf",  # for MLflow's auth server
     "gcp-storage-emulator",
+    "gitpython<3.3",  # for `mlflow run`; later releases refuse any Git before 2.52, such as Debian 12's
     "hypothesis",
     "import-linter",
     "lightgbm",

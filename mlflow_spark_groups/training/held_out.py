@@ -40,6 +40,15 @@ def join(folds: Sequence[tuple[np.ndarray, Predictions]], count: int) -> Predict
     )
 
 
+def blank(like: Predictions, sizes: np.ndarray) -> Predictions:
+    """Meaningless rows of the same types, which hold the place of failed groups."""
+    return (
+        _take([like], np.zeros(sizes.sum(), np.intp), sizes)
+        if len(like.truth)
+        else like._replace(sizes=0 * sizes)
+    )
+
+
 def where(predictions: Predictions, chosen: np.ndarray) -> Predictions:
     owners = np.repeat(np.arange(len(predictions.sizes)), predictions.sizes)
     return _take([predictions], chosen, np.bincount(owners[chosen], minlength=len(predictions.sizes)))

@@ -167,16 +167,19 @@ def _attempt(name: str | None, learner: Learner, folds: Sequence[Fold[Any]], job
     fits, parts, errors = [], [], np.full(count, None, object)
     for fold in folds:
         fits.append(fitted := _fit(name, learner, fold.training))
-        found, failures = _predict(learner, fitted, fold.held, job), fitted.errors
-        if found is not None:
-            failures[list(found.errors)] = list(found.errors.values())
-            parts.append((fold.groups, found))
+        parts.append(part := _predict(learner, fitted, fold.held, job))
+        failures = fitted.errors
+        if part is not None:
+            failures[list(part.errors)] = list(part.errors.values())
         errors[fold.groups] = np.where(errors[fold.groups].astype(bool), errors[fold.groups], failures)
-    if len(parts) < len(folds):
+    if (last := parts[-1]) is None:
         return Attempt(fits, None, {}, errors)
-    found = held_out.join(parts, count)._replace(
-        errors={g: errors[g] for g in np.flatnonzero(errors.astype(bool)).tolist()}
-    )
+    # An earlier fold has no predictions if all its groups failed.
+    by_fold = [
+        (f.groups, part or held_out.blank(last, f.held.sizes)) for f, part in zip(folds, parts, strict=True)
+    ]
+    failed = np.flatnonzero(errors.astype(bool)).tolist()
+    found = held_out.join(by_fold, count)._replace(errors={group: errors[group] for group in failed})
     scores = job.metrics.measure(found, job.binary)
     if found.naive is not None:
         baseline = job.metrics.measure(found._replace(predicted=found.naive), job.binary)
@@ -230,7 +233,7 @@ def _unflattered(attempts: Sequence[Attempt], job: Job) -> Predictions:
     chosen = np.where(is_odd, winners[1], winners[0]), np.arange(len(is_odd))
     mixed: dict[str, Any] = {
         field: np.array([getattr(each, field) for each in found])[chosen]
-        for field in ("predicted", "probabilities")
+        for field in ("truth", "weights", "predicted", "probabilities")
         if getattr(found[0], field) is not None
     }
     return found[0]._replace(**mixed)

@@ -74,6 +74,18 @@ def test_a_group_too_short_for_all_windows_gets_the_last_ones():
     assert groups.rmse.isna().tolist() == [True, False, False, False] and (groups.status == "ok").all()
 
 
+def test_a_failure_in_one_group_s_first_window_leaves_the_others_measured():
+    df = pd.concat([sales(1, 14 if store == 5 else 10).assign(store=store) for store in range(9)])
+    candidates = {"knn": KNeighborsRegressor(5), "mean": DummyRegressor()}
+    with pytest.warns(sg.GroupsWarning, match="candidate failed in 1 groups"):
+        model = trained(
+            df.assign(week=df.index), candidates, order_by="week", test_size=5, cv=2, interval=0.5
+        )
+    assert model.candidates.xs("knn", level="candidate").rmse.isna().tolist() == [
+        store == 5 for store in range(9)
+    ]
+
+
 def test_select_picks_the_candidate_and_the_table_shows_all():
     def too_low(y_true, y_pred):
         return np.mean(y_true > y_pred)
