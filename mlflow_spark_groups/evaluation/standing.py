@@ -27,9 +27,10 @@ class Standing(NamedTuple):
     @classmethod
     def of(cls, groups: pa.Table, key_count: int, metric: str) -> Standing | None:
         """None if no group was measured against its parent."""
-        if METRIC + PARENT + metric not in groups.column_names:
+        columns = [METRIC + kind + metric for kind in ("", PARENT, GLOBAL)]
+        if not set(columns) <= set(groups.column_names):  # merged groups may have had another `select`
             return None
-        own, parent, top = (groups[METRIC + kind + metric].to_numpy() for kind in ("", PARENT, GLOBAL))
+        own, parent, top = (groups[name].to_numpy() for name in columns)
         counted = (groups["level"].to_numpy() == key_count) & np.isfinite(own + parent + top)
         if not counted.any():
             return None
