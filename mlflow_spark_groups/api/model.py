@@ -241,6 +241,7 @@ class GroupedModel(Mapping[Any, Any]):
         method : str, optional
             ``"predict_proba"`` gives an array of probabilities. The default is the pack's.
         output_col : str
+            With any but the default, the level is ``<output_col>_level`` if ``df`` already has a ``model_level``.
         whole_groups : bool, optional
             On Spark, hand each model all its group's rows at once. That is the default with a ``predict``
             function.

@@ -19,6 +19,7 @@ from mlflow_spark_groups.engines.engine import Source
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, udfs
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.pack.traits import PREDICTION
 from mlflow_spark_groups.scoring import results
 from mlflow_spark_groups.scoring.results import BOUNDS, LEVEL
 from mlflow_spark_groups.scoring.routing import score
@@ -43,16 +44,17 @@ class Request:
 def transform(pack: Pack, df: Any, request: Request) -> Any:
     is_spark = dataframes.is_spark(df)
     has_levels = bool(pack.manifest.counts["fallbacks"])
+    fold = str.lower if is_spark and dataframes.ignores_case(df) else str
+    taken = set(map(fold, df.columns))
+    # A second version that is scored beside a first finds the usual name in use.
+    level = f"{request.output_col}_level" if LEVEL in taken and request.output_col != PREDICTION else LEVEL
     added = {request.output_col + side: "double" for side in BOUNDS if pack.spec.interval}
-    added |= {LEVEL: "int"} if has_levels else {}  # beside the prediction, with their types in Spark
+    added |= {level: "int"} if has_levels else {}  # beside the prediction, with their types in Spark
     for name in (request.output_col, *added):
-        if (
-            name.lower() in map(str.lower, df.columns)
-            if is_spark and dataframes.ignores_case(df)
-            else name in df.columns
-        ):
+        if fold(name) in taken:
             raise InputError(
-                f"The data already has a column {name!r}, which would be lost. Rename or drop it."
+                f"The data already has a column {name!r}, which would be lost. Rename or drop it, or pass "
+                "another output_col."
             )
     if is_spark:
         return _on_spark(pack, df, request, added)
@@ -63,7 +65,7 @@ def transform(pack: Pack, df: Any, request: Request) -> Any:
         prediction = scores.to_arrow().to_numpy(zero_copy_only=False)
     columns = {request.output_col: prediction} | scores.bound_columns(request.output_col)
     if has_levels:
-        columns[LEVEL] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
+        columns[level] = pd.arrays.IntegerArray(scores.levels, scores.levels < 0)
     return df.assign(**columns)
 
 

@@ -226,7 +226,19 @@ def test_formats_mix(tmp_path):
     assert_close(rejoined.predict(df), df.price * (2 + df.store))
 
 
-def test_spark_scores_and_carries_an_edited_pack_from_sent_copies(spark, monkeypatch, tmp_path):
+def test_two_versions_are_scored_side_by_side(spark, tmp_path):
+    df = sales(2)
+    old, new = trained(df[df.store == 0], Ridge(), fallback=True), trained(df, Ridge(), fallback=True)
+    on_spark = new.transform(old.transform(to_spark(spark, df, tmp_path), output_col="a"), output_col="b")
+    for both in (new.transform(old.transform(df, output_col="a"), output_col="b"), on_spark.toPandas()):
+        assert list(both) == [*df, "a", "model_level", "b", "b_level"]
+        assert both.model_level.tolist() == (1 - both.store).tolist() and set(both.b_level) == {1}
+        assert_close(both[["a", "b"]], np.c_[old.predict(both), new.predict(both)])
+    with pytest.raises(ValueError, match=r"already has a column 'model_level'.*output_col"):
+        new.transform(old.transform(df, output_col="a"))
+
+
+def test_spark_scores_an_edited_pack_from_sent_copies(spark, monkeypatch, tmp_path):
     monkeypatch.setattr(pack_copies, "_reachable", lambda spark, pack: False)
     df = sales()
     lines, machines = fit_each(df, Ridge()), fit_each(df, SVR())
