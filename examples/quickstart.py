@@ -1,7 +1,8 @@
 """A forest per aeroplane, on every flight that left New York in 2013.
 
 Trains on January to October with local Spark, logs the forests as one MLflow model, and predicts the
-arrival delays of November and December through ``mlflow.pyfunc.spark_udf``.
+arrival delays of November and December through ``mlflow.pyfunc.spark_udf``. Most planes have too few
+flights for a good forest, so each is pooled with its carrier's, and that with one of all flights.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import mlflow_spark_groups as sg
 KEYS = ["carrier", "tailnum"]
 FEATURES = ["dep_delay", "distance", "hour"]
 TARGET = "arr_delay"
+FOREST = RandomForestRegressor(n_estimators=10, max_depth=5, min_samples_leaf=2, random_state=0)
 
 
 def load_flights(spark, output):
@@ -39,14 +41,15 @@ def run(spark, output):
 
     info = sg.train(
         flights.where("month <= 10"),
-        RandomForestRegressor(n_estimators=10, max_depth=5, min_samples_leaf=2),
+        FOREST,
         group_by=KEYS,
         target=TARGET,
         features=FEATURES,
         order_by=["month", "day", "hour"],
         test_size=0.2,  # measure each plane's forest on its latest flights,
         refit=True,  # then fit it on all of them
-        fallback=True,  # a plane not seen before gets its carrier's forest
+        select="mae",
+        pool=True,  # blend it with its carrier's, which also answers for a plane not seen before
         name="flight-delays",
     )
 
@@ -61,13 +64,15 @@ def print_result(model_uri, output):
     scored = pd.read_parquet(output / "scored.parquet")
     levels = model.transform(scored[KEYS + FEATURES])["model_level"]
     error = (scored["prediction"] - scored[TARGET]).abs().mean()
-    guess = (scored[TARGET].median() - scored[TARGET]).abs().mean()
+    past = pd.read_parquet(output / "flights.parquet").query("month <= 10").dropna(subset=TARGET)
+    one_forest = FOREST.fit(past[FEATURES], past[TARGET])
+    global_error = (one_forest.predict(scored[FEATURES]) - scored[TARGET]).abs().mean()
 
     print(f"\n{scored.head().round(1).to_string(index=False)}\n")
     print(f"Logged {len(model):,} planes' forests and {len(model.fallbacks)} fallbacks as {model_uri}")
     print(f"Scored {scored['prediction'].count():,} of {len(scored):,} flights of November and December.")
     print(f"{(levels == 1).sum():,} of them were by planes with no forest, so their carrier's answered.")
-    print(f"Mean error: {error:.1f} minutes; the best constant guess gives {guess:.1f}.")
+    print(f"Mean error: {error:.2f} minutes. One global forest of all the flights gives {global_error:.2f}.")
 
 
 def main():

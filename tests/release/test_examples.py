@@ -56,10 +56,20 @@ def test_the_quickstart_scores_every_later_flight(tmp_path):
     new = scored[~scored["tailnum"].isin(flights.query("month <= 10")["tailnum"]) & scored["tailnum"].notna()]
     assert new["tailnum"].nunique() == 74
     assert set(model.transform(new.drop(columns="prediction"))["model_level"]) == {1}
+    weights = dict(zip(model.fallbacks.prefix, model.fallbacks.own_weight, strict=True))
+
+    def of_carrier(carrier, X):
+        weight = weights[carrier,]
+        return weight * model.fallback(carrier).predict(X) + (1 - weight) * model.fallback().predict(X)
+
     for carrier, rows in new.groupby("carrier"):
-        np.testing.assert_allclose(rows["prediction"], model.fallback(carrier).predict(rows[model.features]))
-    rows = scored.query("tailnum == 'N568JB'")
-    np.testing.assert_allclose(rows["prediction"], model["B6", "N568JB"].predict(rows[model.features]))
+        np.testing.assert_allclose(rows["prediction"], of_carrier(carrier, rows[model.features]))
+    rows, weight = scored.query("tailnum == 'N568JB'"), model.groups.own_weight["B6", "N568JB"]
+    X = rows[model.features]
+    expected = weight * model["B6", "N568JB"].predict(X) + (1 - weight) * of_carrier("B6", X)
+    np.testing.assert_allclose(rows["prediction"], expected)
+    pooled, one_forest = map(float, re.search(r"error: (\S+) minutes.* gives (\S+)\.", printed).groups())
+    assert pooled < min(one_forest, 12.5)
 
 
 def test_mlflow_run_starts_the_quickstart_which_says_what_to_install_without_java(tmp_path, experiment):
