@@ -39,8 +39,5 @@ def test_the_selected_metric_is_charted_and_a_comparison_never_is():
     table = groups_table(
         3, r2=None, rmse=None, mae=None, parent_wape=[1.0, 2, 3], cost=[1.0, 2, 3], wape=[1.0, 2, 3]
     )
-    table = table.append_column("metric:global_wape", table["metric:wape"]).append_column(
-        "test_rows", table["rows"]
-    )
     assert re.findall(r"Distribution of (\w+)", summary(render(table, ["k"], {}))) == ["cost"]
     assert re.findall(r"Distribution of (\w+)", summary(render(table, ["k"], {}, "wape"))) == ["wape"]

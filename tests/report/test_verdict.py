@@ -29,6 +29,10 @@ def test_a_pooled_pack_gives_its_blend_and_its_coverage():
     assert "pool=True" not in text
 
 
+def test_nothing_is_claimed_by_a_metric_that_the_global_model_lacks():
+    assert "own models" not in top(parent_mae=[2.5, 0.5], global_rmse=[4.0, 4.0])
+
+
 def test_forecasters_are_set_against_the_naive_forecast():
     assert "1 of 2 series beat the seasonal naive forecast" in top(naive_mae=[3.0, 6.0])
     assert "0 of 1 series beat" in top(naive_mae=[np.nan, 5.0])
