@@ -52,7 +52,7 @@ def _on_spark(trial: Trial, packs: Sequence[Pack], df: DataFrame) -> Tally | Non
     sources = [replace(pack_copies.for_executors(df.sparkSession, pack), pack=pack) for pack in packs]
     leader = _leader(sources, len(trial.keys))
     tasks = TASKS_PER_CORE * partitioning.cores(df.sparkSession)
-    whole = bool(trial.of_whole_groups) or any(map(_needs_whole_groups, packs))
+    whole = bool(trial.of_whole_groups) or any(map(transform.needs_whole_groups, packs))
     whole |= leader.pack.manifest.group_rows * tasks > MOST_PARTIAL_SUMS
     arranged = transform.arrange(leader, df, whole)
     inputs = [name for pack in packs for name in names(pack.spec.inputs)] + trial.columns
@@ -61,16 +61,12 @@ def _on_spark(trial: Trial, packs: Sequence[Pack], df: DataFrame) -> Tally | Non
     return merge(filter(None, summaries.collect(rows, task, inputs)))
 
 
-def _needs_whole_groups(pack: Pack) -> bool:
-    return bool(pack.spec.has_predict or pack.spec.order_by or pack.spec.whole_groups)
-
-
 def _leader(sources: Sequence[Source], key_count: int) -> Source:
     """The pack that rows are arranged for. Its groups must hold whole groups of the other, if that needs them."""
 
     def rank(source: Source) -> tuple[int, bool, int]:
         pack, counts = source.pack, source.pack.manifest.counts
-        precedence = 1 if len(pack.spec.keys) == key_count else 2 if _needs_whole_groups(pack) else 0
+        precedence = 1 if len(pack.spec.keys) == key_count else 2 if transform.needs_whole_groups(pack) else 0
         return (
             precedence,
             counts["entries"] - counts["compiled"] > transform.FEW_MODELS,

@@ -86,12 +86,9 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, added: dict[str, str]
     results.check_on_error(request.on_error)
     pack = for_spark(pack, df)
     spec = pack.spec
-    whole = (
-        bool(spec.has_predict or spec.order_by) and not df.isStreaming
-        if request.whole_groups is None
-        else request.whole_groups
-    )
-    whole |= spec.whole_groups and request.whole_groups is None
+    whole = request.whole_groups
+    if whole is None:
+        whole = spec.whole_groups if df.isStreaming else needs_whole_groups(pack)
     if whole and df.isStreaming:
         raise InputError(
             "This model needs all the rows of a group at once, and a stream never has them. Call transform "
@@ -110,6 +107,11 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, added: dict[str, str]
         answer = dataframes.column(request.output_col)
         return scored.withColumns({name: answer[f"_{i}"] for i, name in enumerate(kinds)})
     return scored
+
+
+def needs_whole_groups(pack: Pack) -> bool:
+    """Whether each model is to get all its group's rows at once, by default."""
+    return bool(pack.spec.has_predict or pack.spec.order_by or pack.spec.whole_groups)
 
 
 def arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:
