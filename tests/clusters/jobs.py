@@ -112,6 +112,7 @@ def main_job(spark, experiment, estimator=None, through_udf=True, **options):
         np.testing.assert_allclose(
             [row.prediction for row in sorted(each.select("row", "prediction").collect())], truth, atol=1e-9
         )
+    np.testing.assert_allclose(sg.evaluate(uri, df).overall["mae"], abs(truth - rows.sales).mean())
     assert sg.verify(uri).ok
     return uri, relayed
 
