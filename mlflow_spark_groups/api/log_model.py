@@ -176,6 +176,7 @@ def _copy(pack: Pack, store: Store, calling: Calling, arguments: dict[str, Any])
     spec = replace(
         old,
         method=calling.method or old.method,
+        outputs=old.methods.get(calling.method, old.outputs),
         on_unknown=arguments["on_unknown"] or old.on_unknown,
         whole_groups=calling.whole_groups or old.whole_groups,
         scoring_only=calling.scoring_only or old.scoring_only,

@@ -85,9 +85,8 @@ def _describe(name: str, example: pd.DataFrame | None) -> Column:
 def following(source: Pack, spec: Spec, calling: Calling) -> Spec:
     """Call a model that was taken from a pack as that pack does, unless the user has said how."""
     theirs, has_functions = source.spec, source.manifest.file(FUNCTIONS)
-    if (has_functions or theirs.method not in ("predict", "forward", PROBA)) and not (
-        calling.functions or calling.method
-    ):
+    is_usual = theirs.method in ("predict", "forward", PROBA) or theirs.only_transforms
+    if (has_functions or not is_usual) and not (calling.functions or calling.method):
         how = "its own functions" if has_functions else f"method={theirs.method!r}"
         raise InputError(
             f"It comes from a pack that calls them through {how}, and would now be called otherwise. Pass the same "

@@ -159,7 +159,7 @@ def _learn(
         if (
             not entry.classes
             and not spec.has_predict
-            and (frameworks.of(model).default_method != "predict" or spec.method == PROBA)
+            and (encoder.calling.usual_method(model) != "predict" or spec.method == PROBA)
         ):
             raise InputError(
                 f"What it returns is unknown ({error}). Pass input_example: a few rows in pandas."

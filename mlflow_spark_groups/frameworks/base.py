@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.compiled.layout import Flat
 from mlflow_spark_groups.compiled.program import Builder, Columns, Head, NotCompilable
 from mlflow_spark_groups.frameworks.wrappers import first_reader
@@ -36,6 +37,14 @@ class Table(NamedTuple):
     columns: Columns
     names: tuple[str, ...] | None  # None where the step receives a bare array
     form: Form = Form.PLAIN
+
+
+class Sample(NamedTuple):
+    """Rows as ``fit`` takes them."""
+
+    X: Any
+    y: Any
+    weights: np.ndarray | None
 
 
 class Framework:
@@ -136,7 +145,19 @@ class Framework:
             # It was fitted on an array. Left to pandas, booleans beside numbers would become objects.
             plain = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in rows.dtypes)
             return getattr(model, method)(np.asarray(rows, np.result_type(*rows.dtypes) if plain else None))
-        return getattr(model, method)(self.fitted_columns(model, rows))
+        reader = first_reader(model)
+        return getattr(model, method)(
+            frameworks.of(reader).read_text(reader, self.fitted_columns(model, rows))
+        )
+
+    def read_text(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame | np.ndarray:
+        """The model's columns, with any text in the form that it takes."""
+        if getattr(model, "is_categorical_", None) is not None:  # histogram boosting, which fails on pd.NA
+            masked = (
+                name for name, dtype in rows.dtypes.items() if getattr(dtype, "na_value", None) is pd.NA
+            )
+            return rows.astype({name: "category" for name in masked if rows[name].dtype.kind in "OU"})
+        return rows
 
     def fitted_columns(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame:
         """The columns that the model was fitted on, in its order, if it names them and all are there."""
@@ -144,6 +165,47 @@ class Framework:
         if names is None or names == given or not set(names) <= set(given):
             return rows
         return rows.iloc[:, list(map(given.index, names))]
+
+    # The rest serves training.
+
+    def is_own(self, model: Any) -> bool:
+        """False for a user's subclass, which may prepare its rows itself."""
+        return type(model).__module__.startswith(f"{self.kind}.")
+
+    def set_up(self, estimator: Any, seed: int) -> None:
+        """Replace those of an estimator's defaults that do not suit thousands of fits."""
+
+    def limit_threads(self, estimator: Any) -> None:
+        """Hold an estimator to the task's cores, if its library heeds none of the usual limits."""
+
+    def takes_categories(self, estimator: Any) -> bool:
+        """Whether text is to reach the estimator as categories."""
+        return self.is_own(estimator) and type(estimator).__name__.startswith("HistGradientBoosting")
+
+    def expect_categories(self, estimator: Any, features: Sequence[Column]) -> None:
+        """Set the parameters that an estimator needs for the text and categories among these."""
+
+    def with_categories(self, estimator: Any, rows: pd.DataFrame, text: Sequence[str]) -> pd.DataFrame:
+        """A group's training rows, with the values of each text column as its sorted categories."""
+        # Histogram boosting has a bin for each category, so the rarest beyond that count as missing.
+        most = getattr(estimator, "max_bins", None) if self.kind == "sklearn" else None
+        for name in text:
+            counts = rows[name].value_counts()
+            kept = sorted(counts.sort_index().sort_values(ascending=False, kind="stable").index[:most])
+            categories = pd.Index(kept or [""], object)  # XGBoost fails on a column without any
+            rows[name] = pd.Categorical.from_codes(categories.get_indexer(rows[name]), categories)
+        return rows
+
+    def record_categories(self, model: Any, rows: pd.DataFrame, text: Sequence[str]) -> None:
+        """Keep in a fitted model what :meth:`read_text` needs, if its library does not."""
+
+    def stops_early(self, estimator: Any) -> bool:
+        """Whether the estimator is set to stop early, on rows that ``fit`` must be given."""
+        return False
+
+    def validation_arguments(self, estimator: Any, sample: Sample) -> dict[str, Any]:
+        """The arguments of ``fit`` that give it those rows."""
+        raise NotImplementedError
 
 
 def _other_names(model: Any) -> list[str] | None:

@@ -74,6 +74,9 @@ class BoosterFramework(Framework):
     def invoke(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
         return getattr(model, method)(rows)
 
+    def takes_categories(self, estimator: Any) -> bool:
+        return self.is_own(estimator)
+
     def columns(self, model: Any, table: Table, fitted: int) -> list[int]:
         """The columns that the model reads, if it was fitted on these."""
         name, names = type(model).__name__, self.features(model)
@@ -88,12 +91,12 @@ class BoosterFramework(Framework):
         if not hasattr(model, method):
             raise InputError(f"{type(model).__name__} has no {method}. Use method='predict'.")
         rows = self.fitted_columns(model, rows)
-        if not type(model).__module__.startswith(f"{self.kind}."):  # a subclass may prepare the rows itself
+        if not self.is_own(model):
             return self.invoke(model, rows, method)
         try:
             categories = self.categories(model)
         except NotCompilable:  # the model does not say, so the caller's dtypes stand
-            return self.invoke(model, rows, method)
+            return self.invoke(model, self.read_text(model, rows), method)
         rows = rows.copy(deep=False)
         for i, dtype in enumerate(rows.dtypes):
             if i in categories:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.compiled.program import Builder, Head, Link, NotCompilable, Op, Require, Trees
-from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.base import Form, Sample, Table
 from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories, saved_state
 from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.gradient_boosting import set_bits
@@ -153,6 +155,22 @@ class LightGBM(BoosterFramework):
     def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
         booster = _booster(model)
         return _categories(booster, booster.model_to_string(1)) if booster.pandas_categorical else {}
+
+    def read_text(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame:
+        """LightGBM matches any categories to those that it recorded, and takes the others for missing."""
+        if not (self.is_own(model) and _booster(model).pandas_categorical):
+            return rows
+        return rows.astype({name: "category" for name, dtype in rows.dtypes.items() if dtype.kind in "OU"})
+
+    def stops_early(self, estimator: Any) -> bool:
+        given = estimator.get_params() if self.is_own(estimator) else {}
+        return any((given.get(name) or 0) > 0 for name in with_aliases(("early_stopping_round",)))
+
+    def validation_arguments(self, estimator: Any, sample: Sample) -> dict[str, Any]:
+        weights = {"eval_sample_weight": None if sample.weights is None else [sample.weights]}
+        if "eval_X" in inspect.signature(estimator.fit).parameters:  # from release 4.7 on
+            return {"eval_X": (sample.X,), "eval_y": (sample.y,)} | weights
+        return {"eval_set": [(sample.X, sample.y)]} | weights
 
     def guessed_fields(self, trees: Trees) -> Iterator[tuple[bytes, bytes]]:
         features, thresholds, values = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -11,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from mlflow_spark_groups.columns.arrays import positions
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.compiled.program import REFUSE, Builder, Head, Link, NotCompilable, Op, Trees
-from mlflow_spark_groups.frameworks.base import Form, Table
+from mlflow_spark_groups.frameworks.base import Form, Sample, Table
 from mlflow_spark_groups.frameworks.booster_base import BoosterFramework, read_categories, saved_state
 from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.frameworks.sklearn.trees import as_float32
@@ -44,6 +46,9 @@ _FIELDS = """
     lambdarank_num_pair_per_sample lambdarank_pair_method lambdarank_score_normalization lambdarank_unbiased
     ti+ tj-
 """.split()  # noqa: SIM905
+# An attribute of a model that was trained here on text: for each such feature, its categories. XGBoost's own
+# record garbles letters beyond ASCII, and refuses unseen values, which in a small group are common.
+_TEXT_CATEGORIES = "text_categories"
 _DELETED = 2**31 - 1  # the feature of a node that pruning has removed
 # UBJSON's markers for numbers.
 _NUMBERS = {ord(mark): struct.Struct(f">{code}") for mark, code in zip("iUIlLdD", "bBhiqfd", strict=True)}
@@ -187,12 +192,20 @@ def _trees(saved: _SavedTrees, outputs: Sequence[int]) -> Trees:
     )
 
 
+def _text_categories(attribute: str | None) -> dict[int, Sequence[Any]]:
+    return {int(feature): values for feature, values in json.loads(attribute or "{}").items()}
+
+
 def _categories(learner: dict[str, Any]) -> dict[int, Sequence[Any]]:
-    categories: dict[int, Sequence[Any]] = {}
+    categories = _text_categories(learner["attributes"].get(_TEXT_CATEGORIES))
+    if categories and len(categories) == learner["feature_types"].count("c"):
+        return categories
     recorded = learner["gradient_booster"].get("model", {}).get("cats", {}).get("enc", [])
     if "c" in learner["feature_types"] and learner["feature_names"] and not recorded:
         raise NotCompilable("the XGBoost model does not record its categories, as releases before 3.1 do not")
     for i, saved in enumerate(recorded):
+        if i in categories:
+            continue
         if "offsets" not in saved:
             categories[i] = saved["values"].astype(saved["values"].dtype.newbyteorder("="))
         elif len(saved["offsets"]):
@@ -229,7 +242,49 @@ class XGBoost(BoosterFramework):
 
     def categories(self, model: Any) -> Mapping[int, Sequence[Any]]:
         booster = _booster(model)
-        return _categories(_learner(booster)) if "c" in (booster.feature_types or ()) else {}
+        text = _text_categories(booster.attr(_TEXT_CATEGORIES))
+        if len(text) == (booster.feature_types or []).count("c"):  # saves reading the whole model
+            return text
+        return _categories(_learner(booster))
+
+    def expect_categories(self, estimator: Any, features: Sequence[Column]) -> None:
+        if any(column.type in ("string", "category") for column in features):
+            estimator.set_params(enable_categorical=True)
+
+    def record_categories(self, model: Any, rows: pd.DataFrame, text: Sequence[str]) -> None:
+        if text:
+            found = {i: c.cat.categories for i, (_, c) in enumerate(rows.items()) if c.dtype == "category"}
+            words = {i: values.tolist() for i, values in found.items() if values.inferred_type == "string"}
+            _booster(model).set_attr(**{_TEXT_CATEGORIES: json.dumps(words)})
+
+    def read_text(self, model: Any, rows: pd.DataFrame) -> pd.DataFrame | np.ndarray:
+        """A model that was trained here on text gets codes, with NaN for a value that it did not see."""
+        if not (self.is_own(model) and _booster(model).attr(_TEXT_CATEGORIES)):
+            return rows
+        categories, matrix = self.categories(model), np.empty(rows.shape, np.float32)
+        for i, (_, column) in enumerate(rows.items()):
+            if i in categories:
+                codes = pd.Index(categories[i]).get_indexer(column.astype(object))
+                matrix[:, i] = np.where(codes < 0, np.nan, codes)
+            else:
+                matrix[:, i] = column.to_numpy(np.float32, na_value=np.nan)
+        return matrix
+
+    def call(self, model: Any, rows: pd.DataFrame, method: str) -> Any:
+        booster = _booster(model)
+        if booster is not model and hasattr(model, method) and booster.attr(_TEXT_CATEGORIES):
+            return getattr(model, method)(self.read_text(model, self.fitted_columns(model, rows)))
+        return super().call(model, rows, method)
+
+    def stops_early(self, estimator: Any) -> bool:
+        return self.is_own(estimator) and bool(
+            estimator.early_stopping_rounds
+            or any(type(callback).__name__ == "EarlyStopping" for callback in estimator.callbacks or ())
+        )
+
+    def validation_arguments(self, estimator: Any, sample: Sample) -> dict[str, Any]:
+        weights = None if sample.weights is None else [sample.weights]
+        return {"eval_set": [(sample.X, sample.y)], "sample_weight_eval_set": weights, "verbose": False}
 
     def invoke(self, model: Any, rows: pd.DataFrame | np.ndarray, method: str) -> Any:
         from xgboost import DMatrix
@@ -310,8 +365,9 @@ class XGBoost(BoosterFramework):
             values = builder.add(Op.AS_MISSING, values, np.float32(marker))
         for i, column in zip(plain, values, strict=True):
             columns[i] = column
+        unknown = np.nan if booster is not model and _TEXT_CATEGORIES in learner["attributes"] else REFUSE
         return Head(
-            tuple(read_categories(builder, columns, trees, categories, unknown=REFUSE)),
+            tuple(read_categories(builder, columns, trees, categories, unknown)),
             base,
             trees,
             link,

@@ -49,6 +49,7 @@ def differences(pack: Pack, new: Spec, functions: object, classifies: list[bool 
     if functions_of(pack) != functions:
         yield "the predict, preprocess or postprocess function changed"
     usual = {"", "predict", "forward", PROBA} if old.classes else {"", "predict", "forward"}
+    usual = {"", "transform"} if old.only_transforms else usual
     if old.method != new.method and not {old.method, new.method} <= usual:
         yield f"the method was {old.method!r} and is {new.method or 'predict'!r}"
     for name, default in _DEFAULT_SETTINGS.items():

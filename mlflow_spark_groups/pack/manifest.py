@@ -65,6 +65,8 @@ class Spec:
     has_predict: bool = False  # whether the user's function, and not a model's method, predicts
     functions_digest: int | None = None  # changes when the code of the user's functions does
     method: str = "predict"
+    # Of models that neither regress nor classify, the outputs of each method. Those of `transform` have names.
+    methods: dict[str, list[Column]] = field(default_factory=dict)
     on_unknown: str = "error"
     whole_groups: bool = False  # whether a row's prediction depends on the other rows of its group
     scoring_only: bool = False
@@ -72,6 +74,11 @@ class Spec:
     select: str = ""  # the metric that the models were judged by, on held-out rows
     pool: list[float] = field(default_factory=list)  # k of the weight n / (n + k), for level 1 and on
     interval: float | None = None  # the coverage of the prediction intervals
+
+    @property
+    def only_transforms(self) -> bool:
+        """Whether the method is ``transform`` because the models have no ``predict``, and not by choice."""
+        return self.method == "transform" and "transform" in self.methods and "predict" not in self.methods
 
     @cached_property
     def inputs(self) -> list[Column]:
@@ -157,6 +164,8 @@ class Manifest:
                     [upgrade(c, part == "keys") for c in spec[part]] if found["format"] == 1 else spec[part]
                 )
                 spec[part] = [_with_known_fields(Column, column) for column in columns]
+            for outputs in spec.get("methods", {}).values():
+                outputs[:] = [_with_known_fields(Column, column) for column in outputs]
             for part in found.keys() & {"files", "shards", "records"}:
                 found[part] = [_with_known_fields(File, file) for file in found[part]]
             manifest = _with_known_fields(cls, found | {"spec": _with_known_fields(Spec, spec)})

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.manifest import Spec
 
-PREDICTION, PROBA = "prediction", "predict_proba"
+PREDICTION, PROBA, TRANSFORM = "prediction", "predict_proba", "transform"
 Label = str | float | int | bool
 _LABEL_TYPES: dict[type, str] = {str: "string", float: "double", int: "int64", bool: "bool"}  # widest first
 
@@ -31,24 +32,33 @@ class Traits:
     classes: frozenset[Label] = frozenset()
     method: str = ""
     dependence: Dependence = Dependence.NONE
+    # As `Spec.methods`. A method has no outputs if the models disagree about them.
+    methods: Mapping[str, tuple[Column, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, spec: Spec) -> Traits:
         dependence = Dependence.POSSIBLE if spec.optional_order else Dependence.NONE
         if spec.whole_groups:
             dependence = Dependence.ORDER if spec.order_by else Dependence.ROWS
+        outputs, methods = () if spec.classes else spec.outputs, spec.methods.items()
         return cls(
-            () if spec.classes else tuple(spec.outputs), frozenset(spec.classes), spec.method, dependence
+            tuple(outputs),
+            frozenset(spec.classes),
+            spec.method,
+            dependence,
+            {m: tuple(o) for m, o in methods},
         )
 
     def __or__(self, other: Traits) -> Traits:
         if (self.classes and other.outputs) or (self.outputs and other.classes):
             raise InputError("Classifiers and other models are mixed. Keep them in separate packs.")
-        outputs, dependence = (
-            _common_outputs(self.outputs, other.outputs),
-            max(self.dependence, other.dependence),
-        )
-        return Traits(outputs, self.classes | other.classes, self.method or other.method, dependence)
+        methods = {**self.methods, **other.methods}
+        for name in self.methods.keys() & other.methods.keys():
+            methods[name] = _of_both(name, self.methods[name], other.methods[name])
+        is_named = all(side.method == TRANSFORM and TRANSFORM in side.methods for side in (self, other))
+        outputs = (is_named and methods[TRANSFORM]) or _common_outputs(self.outputs, other.outputs)
+        dependence = max(self.dependence, other.dependence)
+        return Traits(outputs, self.classes | other.classes, self.method or other.method, dependence, methods)
 
     def complete(self, spec: Spec) -> Spec:
         """Fill in what could not be known before the models were."""
@@ -56,7 +66,10 @@ class Traits:
             spec.method or self.method,
             spec.whole_groups or self.dependence >= Dependence.ROWS,
         )
-        spec = replace(spec, method=method, whole_groups=whole_groups, outputs=list(self.outputs))
+        methods = {name: list(outputs) for name, outputs in sorted(self.methods.items()) if outputs}
+        spec = replace(
+            spec, method=method, whole_groups=whole_groups, outputs=list(self.outputs), methods=methods
+        )
         if not self.classes:
             return spec
         kinds = set(map(type, self.classes))
@@ -68,6 +81,19 @@ class Traits:
         return replace(
             spec, classes=sorted(map(kind, self.classes)), outputs=[Column(PREDICTION, _LABEL_TYPES[kind])]
         )
+
+
+def _of_both(method: str, known: tuple[Column, ...], found: tuple[Column, ...]) -> tuple[Column, ...]:
+    """Named outputs are joined by name, since each group's encoder may have seen other categories."""
+    if known == found or not (known and found):
+        return known and found
+    if method != TRANSFORM or any(column.width for column in known + found):
+        try:
+            return _common_outputs(known, found)
+        except InputError:
+            return ()
+    text = {column.name: column for column in known + found if column.type == "string"}
+    return tuple(({column.name: column for column in known + found} | text).values())
 
 
 def _common_outputs(known: tuple[Column, ...], found: tuple[Column, ...]) -> tuple[Column, ...]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.errors import InputError
-from mlflow_spark_groups.pack.traits import PROBA
+from mlflow_spark_groups.pack.traits import PROBA, TRANSFORM
 from mlflow_spark_groups.scoring.results import check_on_unknown
 
 _FUNCTIONS = ("predict", "preprocess", "postprocess")
@@ -60,6 +61,13 @@ class Calling:
         if self.has_predict:
             return "the pack has a predict function"
         return None if self.method in ("", "predict", PROBA) else f"the pack's method is {self.method}"
+
+    def usual_method(self, model: object) -> str:
+        """What is called if the user names no method."""
+        framework = frameworks.of(model)
+        if self.has_predict or framework.self_scoring or hasattr(model, framework.default_method):
+            return framework.default_method
+        return TRANSFORM if hasattr(model, TRANSFORM) else framework.default_method
 
     def check(self, model: object, method: str, classifies: bool) -> None:
         """Refuse an estimator or a fitted model that cannot be called in this way."""

@@ -12,7 +12,7 @@ import pandas as pd
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.frameworks.bare_arrays import for_arrays, ignores_names
 from mlflow_spark_groups.frameworks.base import Framework
-from mlflow_spark_groups.pack.traits import PREDICTION
+from mlflow_spark_groups.pack.traits import PREDICTION, TRANSFORM
 
 Answers = dict[str, np.ndarray]  # for each output, one value or one flat vector per row
 POINT_NAMES = (
@@ -65,9 +65,14 @@ class Predictor:
     def takes_columns(self) -> bool:
         return self.framework.takes_columns and "predict" not in self.settings
 
-    def __call__(self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str) -> Answers:
+    def __call__(
+        self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str, named: bool = False
+    ) -> Answers:
+        """With ``named``, each column that ``transform`` gives is an output, if the model names them."""
         count = _count(rows)  # before the model can change its frame
-        return _outputs(self._call(rows, method), count)
+        result = self._call(rows, method)
+        result = result.toarray() if hasattr(result, "toarray") else result
+        return _outputs(_by_name(self.model, result) if named and method == TRANSFORM else result, count)
 
     def point(
         self, rows: pd.DataFrame | np.ndarray, method: str, targets: Sequence[str]
@@ -93,6 +98,28 @@ def point_outputs(outputs: Iterable[Any], targets: Sequence[str]) -> list[Any]:
     choices = [targets, *([name] for name in POINT_NAMES if len(targets) == 1)]
     chosen: Sequence[str] = next((c for c in choices if all(name.lower() in by_name for name in c)), [])
     return [by_name[name.lower()] for name in chosen]
+
+
+def output_names(model: Any) -> list[str] | None:
+    """The names of the columns that a model's ``transform`` gives, if it tells."""
+    try:
+        return list(map(str, model.get_feature_names_out()))
+    except (AttributeError, ValueError):  # it, or a step of it, does not
+        return None
+
+
+def _by_name(model: Any, result: Any) -> Any:
+    """Each column as floats, unless it holds text."""
+    names = list(result.columns) if isinstance(result, pd.DataFrame) else output_names(model)
+    if names is None:
+        return result
+    if isinstance(result, np.ndarray) and result.dtype.kind in "fiub":
+        return dict(zip(names, result.T.astype(np.float64), strict=True))
+    columns = dict(zip(names, np.array(result, object).T, strict=True))
+    for name, cells in columns.items():
+        cells[pd.isna(cells)] = None
+        columns[name] = cells if pd.api.types.infer_dtype(cells) == "string" else cells.astype(np.float64)
+    return columns
 
 
 def _count(rows: pd.DataFrame | np.ndarray | dict[str, Any]) -> int:

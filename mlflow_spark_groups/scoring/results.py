@@ -21,7 +21,7 @@ _DTYPES = {"double": np.float64, "float": np.float32, "int64": np.int64, "bool":
 
 def outputs_of(spec: Spec, method: str) -> list[Column]:
     """What a method gives. Raises for one that the pack does not have."""
-    methods = ["predict", PROBA] if spec.classes else [spec.method]
+    methods = ["predict", PROBA] if spec.classes else list(dict.fromkeys([spec.method, *spec.methods]))
     if method not in methods:
         raise InputError(
             f"method is {method!r}, but this model has only {' and '.join(map(repr, methods))}. "
@@ -30,8 +30,17 @@ def outputs_of(spec: Spec, method: str) -> list[Column]:
     return (
         [Column(PREDICTION, "double", width=len(spec.classes))]
         if spec.classes and method == PROBA
-        else spec.outputs
+        else spec.methods.get(method, spec.outputs)
     )
+
+
+def with_absent(answers: dict[str, np.ndarray], outputs: list[Column], rows: int) -> dict[str, np.ndarray]:
+    """Named outputs, with nulls for those that only other groups' models have."""
+    filled = {
+        output.name: np.full(rows, np.nan) for output in outputs if output.name not in answers
+    } | answers
+    text = (o.name for o in outputs if o.type == "string" and filled[o.name].dtype != object)
+    return filled | {name: np.where(np.isnan(filled[name]), np.array(None), filled[name]) for name in text}
 
 
 def with_bounds(spec: Spec) -> list[Column]:

@@ -20,7 +20,7 @@ from mlflow_spark_groups.compiled.input_matrix import REFUSED, Inputs
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError, warn
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.traits import PROBA
+from mlflow_spark_groups.pack.traits import PROBA, TRANSFORM
 from mlflow_spark_groups.scoring import blending, model_loading, refusals, results
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
 from mlflow_spark_groups.scoring.predictor import Predictor
@@ -286,7 +286,9 @@ class _Batch:
         """Score these rows in one call. False if the model refuses them and that is to give nulls."""
         rows, answers = self._sorted[span], None
         try:
-            answers = predictor(self._input(entry, predictor, span), self.method)
+            is_named = self.method == TRANSFORM and TRANSFORM in self.pack.spec.methods
+            answers = predictor(self._input(entry, predictor, span), self.method, is_named)
+            answers = results.with_absent(answers, self.outputs, len(rows)) if is_named else answers
             self._store(answers, predictor.classes, rows)
         except Exception as error:
             is_refusal = answers is None and refusals.is_refusal(error) and not self._lacks_method(entry)

@@ -154,7 +154,8 @@ class Saved:
             if labels := table.filter(table["status"].to_numpy() == "ok")["classes"].unique().to_pylist():
                 classes = frozenset(label for text in labels for label in json.loads(text))
                 outputs = tuple(Column(**output) for output in facts["outputs"])
-                traits = Traits(outputs, classes, facts["method"], Dependence(facts["dependence"]))
+                methods = {m: tuple(Column(**o) for o in listed) for m, listed in facts["methods"].items()}
+                traits = Traits(outputs, classes, facts["method"], Dependence(facts["dependence"]), methods)
                 needs |= set(facts["modules"])
                 for key, text in facts["definitions"].items():
                     needs.add(pickling.Definition(key, base64.b64decode(text)))
@@ -231,6 +232,7 @@ def _facts(selections: Iterable[Selection]) -> str:
         {
             "outputs": list(map(asdict, traits.outputs)),
             "method": traits.method,
+            "methods": {name: list(map(asdict, outputs)) for name, outputs in traits.methods.items()},
             "dependence": traits.dependence,
             "modules": sorted(need for need in needs if isinstance(need, str)),
             "definitions": {key: base64.b64encode(data).decode() for key, data in definitions.items()},

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
+from sklearn.base import is_regressor
 
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.columns.column import Column, names
@@ -19,14 +21,15 @@ from mlflow_spark_groups.frameworks.entries import Entry
 from mlflow_spark_groups.frameworks.verification import disagreement
 from mlflow_spark_groups.pack.code.pickling import Needs
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.pack.traits import PREDICTION, PROBA, Dependence, Traits
+from mlflow_spark_groups.pack.traits import PREDICTION, PROBA, TRANSFORM, Dependence, Traits
 from mlflow_spark_groups.scoring.calling import Calling
-from mlflow_spark_groups.scoring.predictor import Answers, Predictor
+from mlflow_spark_groups.scoring.predictor import Answers, Predictor, output_names
 from mlflow_spark_groups.training.row_dependence import dependence_of, later_rows
 
 COMPILED_FORM, FAST_FIT = "compiled form", "fast fit"
 Withdrawn = frozenset[tuple[str | None, str]]  # a candidate, and the shortcut that failed its check
 FEW_ROWS = 32  # enough to see what a model gives, and whether a network mixes the rows of a batch
+_METHODS = ("predict", PROBA, "decision_function", "score_samples", TRANSFORM)
 _MISMATCH = "a compiled form in this pack predicted otherwise than its model, on this release of its library"
 _OUTPUT_TYPES = {
     "floating": "double",
@@ -60,25 +63,21 @@ class Encoder:
         self.needs: Needs = set()
         self.predicts_its_past = not calling.whole_groups
         self.not_compiled = calling.not_compiled if may_compile else _MISMATCH
-        self.spec, self._calling, self._float_target = spec, calling, float_target
+        self.spec, self.calling, self._float_target = spec, calling, float_target
         self._counts, self._shown = Counter[type](), set[object]()
 
     def predictor(self, model: object, features: list[str] | None = None) -> Predictor:
-        return Predictor.of(model, self.spec.settings | dict(self._calling.functions), features=features)
+        return Predictor.of(model, self.spec.settings | dict(self.calling.functions), features=features)
 
     def method(self, model: object) -> str:
         """The method that gives a model's predictions, which for a classifier are labels."""
-        return (
-            frameworks.of(model).default_method
-            if self._calling.method in ("", PROBA)
-            else self._calling.method
-        )
+        return self.calling.usual_method(model) if self.calling.method in ("", PROBA) else self.calling.method
 
     def encode(self, model: object) -> Entry:
         entry = entries.encode(model, self.spec.program_inputs, self.needs, veto=self.not_compiled)
-        if self._calling.scoring_only and entry.not_compiled:
+        if self.calling.scoring_only and entry.not_compiled:
             raise entries.must_compile(entry.not_compiled)
-        return entry._replace(classes=()) if self._calling.has_predict else entry
+        return entry._replace(classes=()) if self.calling.has_predict else entry
 
     def learn(
         self,
@@ -93,10 +92,12 @@ class Encoder:
         """
         framework, method = frameworks.of(model), self.method(model)
         if not framework.self_scoring:
-            self._calling.check(model, self._calling.method or method, bool(entry.classes))
+            self.calling.check(model, self.calling.method or method, bool(entry.classes))
         kind = type(framework.last_step(model))
         self._counts[kind] += 1
         is_due = is_sampled(self._counts[kind])
+        methods = self._methods(model, entry)
+        is_due |= TRANSFORM in methods and not self._knows_names(model)
         found = Traits(classes=frozenset(entry.classes), method=method)
         if entry.flat:
             width = int(entry.flat.code[layout.SCORES])
@@ -109,15 +110,49 @@ class Encoder:
         else:
             is_due |= not shows <= self._shown or not (self.traits.outputs or self.traits.classes)
             # The width of a method such as `transform` may vary by group.
-            if is_due or (shows and self._calling.method not in ("", "predict", PROBA)):
+            if is_due or (shows and self.calling.method not in ("", "predict", PROBA)):
                 tried = self._try(model, samples(), thorough=is_due)
                 found |= replace(tried, outputs=()) if entry.classes else tried
                 self._shown |= shows
+        if methods and (is_due or not self.traits.methods):
+            found |= Traits(methods=self._outputs_of(model, methods, samples()))
         self.traits |= found
+
+    def _methods(self, model: object, entry: Entry) -> list[str]:
+        """The methods that scoring may choose from, for a model that neither classifies nor regresses."""
+        if entry.classes or self.calling.has_predict or frameworks.of(model).self_scoring:
+            return []
+        if not hasattr(model, "__sklearn_tags__"):
+            return [TRANSFORM] if self.method(model) == TRANSFORM and self._is_named else []
+        found = [name for name in _METHODS if hasattr(model, name) and (name != TRANSFORM or self._is_named)]
+        return [] if found == ["predict"] or is_regressor(model) else found
+
+    @property
+    def _is_named(self) -> bool:
+        """A pack that is made with ``method="transform"`` gives one vector a row."""
+        return self.calling.method != TRANSFORM
+
+    def _knows_names(self, model: object) -> bool:
+        known, found = self.traits.methods.get(TRANSFORM, ()), output_names(model)
+        return found is not None and set(found) <= set(names(known))
+
+    def _outputs_of(
+        self, model: object, methods: list[str], samples: Iterable[pd.DataFrame]
+    ) -> dict[str, tuple[Column, ...]]:
+        predictor, found = self.predictor(model), dict[str, tuple[Column, ...]]()
+        for rows in samples:
+            for method in set(methods) - found.keys():
+                with suppress(Exception):  # the pack then lacks this method, and has the others
+                    answers = predictor(rows[:FEW_ROWS].copy(), method, named=True)
+                    found[method] = tuple(self._output(*item) for item in answers.items())
+        return found
 
     def _try(self, model: object, samples: Iterable[pd.DataFrame], thorough: bool) -> Traits:
         predictor = self.predictor(model)
-        predict, order_by = partial(predictor, method=self.method(model)), names(self.spec.order_by)
+        predict, order_by = (
+            partial(predictor, method=self.method(model), named=self._is_named),
+            names(self.spec.order_by),
+        )
         may_depend = (
             thorough and predictor.may_depend_on_other_rows and self.traits.dependence < Dependence.ORDER
         )
@@ -130,7 +165,7 @@ class Encoder:
                 causes.append(error)
                 continue
             dependence = (
-                dependence_of(predict, rows, answers, bool(order_by), self._calling.whole_groups)
+                dependence_of(predict, rows, answers, bool(order_by), self.calling.whole_groups)
                 if may_depend
                 else Dependence.NONE
             )

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.internals.estimators import check_parameters
 from mlflow_spark_groups.scoring.calling import Calling
-from mlflow_spark_groups.training.array_expansion import picked_names
+from mlflow_spark_groups.training.array_expansion import first_steps, picked_names
 
 
 def is_function(estimator: Any) -> bool:
@@ -24,6 +28,52 @@ def is_function(estimator: Any) -> bool:
 
 def is_spark_ml(estimator: Any) -> bool:
     return any(base.__module__.startswith("pyspark.ml") for base in type(estimator).__mro__)
+
+
+def parts(estimator: Any) -> list[Any]:
+    """An estimator and those inside it, at any depth."""
+    inside = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
+    return [estimator, *(part for part in inside if hasattr(part, "fit") and not isinstance(part, type))]
+
+
+def fresh(estimator: Any) -> Any:
+    """An unfitted copy."""
+    try:
+        return clone(estimator, safe=False)
+    except RuntimeError:  # CatBoost copies a list or a dict among its parameters, which `clone` refuses
+        if all(frameworks.of(part).kind != "catboost" for part in parts(estimator)):
+            raise
+        return copy.deepcopy(estimator)
+
+
+def needs_target(estimator: Any) -> bool:
+    if is_function(estimator) or is_spark_ml(estimator):
+        return is_spark_ml(estimator)
+    if isinstance(estimator, Pipeline):
+        return any(needs_target(step) for _, step in estimator.steps if hasattr(step, "fit"))
+    if hasattr(estimator, "__sklearn_tags__") and (
+        is_classifier(estimator) or is_regressor(estimator) or get_tags(estimator).target_tags.required
+    ):
+        return True
+    try:
+        inspect.signature(estimator.fit).bind(None)
+    except TypeError:
+        return True
+    return False
+
+
+def category_reader(estimator: Any) -> Any:
+    """The booster that gets the features as they are, if there is one and it takes text as categories."""
+    if is_function(estimator):
+        return None
+    reader, *others = first_steps(estimator)
+    return reader if not others and frameworks.of(reader).takes_categories(reader) else None
+
+
+def expect_categories(candidates: Mapping[str | None, Any], features: Sequence[Column]) -> None:
+    for reader in map(category_reader, candidates.values()):
+        if reader is not None:
+            frameworks.of(reader).expect_categories(reader, features)
 
 
 def prepare(estimator: Any, seed: int, features: Sequence[str], weighted: bool) -> dict[str | None, Any]:
@@ -50,7 +100,9 @@ def _prepare_one(estimator: Any, seed: int, features: Sequence[str], weighted: b
     if is_function(estimator) or is_spark_ml(estimator):
         return estimator
     try:
-        seeded = clone(estimator, safe=False)
+        seeded = fresh(estimator)
+        for part in parts(seeded):
+            frameworks.of(part).set_up(part, seed)
         parameters = seeded.get_params() if hasattr(seeded, "get_params") else {}
         unset = [
             name
@@ -105,7 +157,9 @@ def task_of(candidates: Mapping[str | None, Any], calling: Calling) -> bool | No
         raise InputError("The candidates mix classifiers and regressors. Give candidates of one kind.")
     for candidate in candidates.values():
         if hasattr(candidate, "__sklearn_tags__"):
-            calling.check(candidate, calling.method or "predict", bool(classifies(candidate)))
+            calling.check(
+                candidate, calling.method or calling.usual_method(candidate), bool(classifies(candidate))
+            )
     return kinds.pop() if kinds else None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from mlflow_spark_groups.columns import keys as keyed
-from mlflow_spark_groups.columns.column import Column, names
+from mlflow_spark_groups.columns.column import Column, names, parts_of
 from mlflow_spark_groups.columns.names import as_names, locate
 from mlflow_spark_groups.engines.engine import Engine
 from mlflow_spark_groups.errors import InputError
@@ -131,9 +131,12 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
     columns |= {key.name: key for key in keys if key.name not in features}
 
     candidates = estimators.prepare(arguments["estimator"], options.seed, features, bool(weight))
-    for role in ("target", "features"):
-        if not roles[role] and not all(map(estimators.is_function, candidates.values())):
-            raise InputError(f"{role} is empty, and an estimator needs it. Name at least one column.")
+    for role, is_needed in (
+        ("target", any(map(estimators.needs_target, candidates.values()))),
+        ("features", not all(map(estimators.is_function, candidates.values()))),
+    ):
+        if is_needed and not roles[role]:
+            raise InputError(f"{role} is empty, and the estimator needs it. Name at least one column.")
     estimators.check_spark_ml(candidates, engine.df, targets, calling)
     classifies = estimators.task_of(candidates, calling)
     metrics = Metrics.parse(arguments["metrics"], arguments["select"], classifies)
@@ -144,6 +147,7 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
         raise InputError(f"checkpoint is {place!r}. Give a folder or a URI.")
     for name in (name for name in features if columns[name].type == "array"):
         columns[name] = _array_feature(columns, name, list(candidates.values()), engine)
+    estimators.expect_categories(candidates, parts_of([columns[name] for name in features]))
     is_measured = len(targets) == 1 and (options.holds_out or options.train_metrics)
     classes = []
     if is_measured and classifies is not False and (options.pool or metrics.needs_probabilities):

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.encoder import Encoder
+from mlflow_spark_groups.training.fitting import stops_early
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners import fast
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
@@ -25,5 +26,5 @@ def learner_for(estimator: Any, job: Job, encoder: Encoder, may_be_fast: bool) -
     is_numeric = all(
         column.type.startswith(_NUMBERS) and not column.dtype for column in job.spec.model_features
     )
-    may_be_fast &= is_numeric and not job.weight and len(job.spec.targets) == 1
+    may_be_fast &= is_numeric and not job.weight and len(job.spec.targets) <= 1 and not stops_early(estimator)
     return (fast.learner_class(estimator) if may_be_fast else EstimatorLearner)(estimator, job, encoder)

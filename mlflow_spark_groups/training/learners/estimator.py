@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
 from mlflow_spark_groups.columns.column import names, parts_of
 from mlflow_spark_groups.compiled.program_bank import Bank
@@ -21,6 +21,7 @@ from mlflow_spark_groups.scoring.predictor import POINT_NAMES, Predictor
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.encoder import Encoder, FailedCheck
 from mlflow_spark_groups.training.failures import FAILURES, describe_error, time_limit
+from mlflow_spark_groups.training.fitting import Fitter
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.protocol import Fit, Fitted
 from mlflow_spark_groups.training.rows import Rows
@@ -31,16 +32,16 @@ class EstimatorLearner:
         self.estimator, self.job, self.encoder = estimator, job, encoder
         self.features, self._shown = names(job.spec.model_features), names(parts_of(job.spec.shown))
 
+    @cached_property
+    def _fitter(self) -> Fitter:
+        return Fitter(self.estimator, self.job.spec.model_features)
+
     def fit_group(self, rows: Rows, group: int) -> Any:
-        model, targets = clone(self.estimator, safe=False), rows.frame(group, self.job.spec.targets)
-        weights = (
-            {}
-            if rows.weights is None
-            else {estimators.weight_parameter(model): rows.weights[rows.span(group)]}
-        )
+        targets = self.job.spec.targets
+        y = rows.frame(group, targets).squeeze(axis=1) if targets else None
+        weights = None if rows.weights is None else rows.weights[rows.span(group)]
         with time_limit(self.job.timeout):
-            model.fit(rows.frame(group, self.features), targets.squeeze(axis=1), **weights)
-        return model
+            return self._fitter.fit(rows.frame(group, self.features), y, weights)
 
     def fit(self, rows: Rows) -> Fitted:
         return Fitted.of([self._fit_and_encode(rows, group) for group in range(len(rows))])
