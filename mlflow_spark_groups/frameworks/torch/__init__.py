@@ -28,7 +28,7 @@ class Torch(Framework):
         return serialization.dump(model, needs)
 
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
-        return serialization.load(data)
+        return serialization.load(data, serialization.tensors_of(data))
 
     def classes(self, model: Any) -> Sequence[Any]:
         return ()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import nn
 
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.torch import fast_layers, tensors
+from mlflow_spark_groups.frameworks.torch.precision import without_tf32
 from mlflow_spark_groups.internals.pandas import columns_of
 from mlflow_spark_groups.internals.workers import task_context
 
@@ -45,12 +46,9 @@ def _first_rows(result: Any, rows: int) -> Any:
     return result[:1]
 
 
-def _joined(batches: list[np.ndarray]) -> np.ndarray:
-    """Each row is flattened, as batches of one row may lack axes that the others have."""
-    return np.concatenate([batch.reshape(len(batch), -1) for batch in batches])
-
-
 class Network:
+    tunes_layers = True
+
     def __init__(self, module: nn.Module, settings: Mapping[str, Any]) -> None:
         # deepcopy refuses tensors that were computed, such as those that weight_norm leaves on a layer.
         computed = (
@@ -88,22 +86,35 @@ class Network:
     def _predict(self, rows: Mapping[str, Any], method: str, shapes: tensors.Shapes) -> Any:
         arrays = tensors.read_columns(rows, shapes, allow_text="preprocess" in self._settings)
         device = self._fit_to_task()
-        row_values = sum(array[0].size if array.ndim > 1 else 1 for array in arrays.values())
-        size = min(max(BATCH_VALUES // max(row_values, 1), FEWEST_ROWS), MOST_ROWS)
-        size = self._settings.get("batch_size", size * (GPU_FACTOR if device.type == "cuda" else 1))
-        with torch.inference_mode(), ExitStack() as modes:
-            if self._precision != torch.float32:
-                modes.enter_context(torch.autocast(device.type, self._precision))
-            elif device.type == "cuda":  # convolutions would run in TF32, which keeps three digits
-                modes.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+        size = self._batch_size(arrays, device)
+        with self._modes(device):
             starts = range(0, len(next(iter(arrays.values()))), size)
             results = [
                 self._batch({name: array[at : at + size] for name, array in arrays.items()}, method)
                 for at in starts
             ]
-        if isinstance(results[0], dict):
-            return {name: _joined([result[name] for result in results]) for name in results[0]}
-        return _joined(results)
+        return self._joined(results)
+
+    def _batch_size(self, arrays: dict[str, np.ndarray], device: torch.device) -> int:
+        row_values = sum(array[0].size if array.ndim > 1 else 1 for array in arrays.values())
+        size = min(max(BATCH_VALUES // max(row_values, 1), FEWEST_ROWS), MOST_ROWS)
+        return self._settings.get("batch_size", size * (GPU_FACTOR if device.type == "cuda" else 1))
+
+    @contextmanager
+    def _modes(self, device: torch.device) -> Iterator[None]:
+        precision: Any = nullcontext()
+        if self._precision != torch.float32:
+            precision = torch.autocast(device.type, self._precision)
+        elif device.type == "cuda":
+            precision = without_tf32()
+        with torch.inference_mode(), precision:
+            yield
+
+    def _joined(self, batches: list[Any]) -> Any:
+        """Each row is flattened, as batches of one row may lack axes that the others have."""
+        if isinstance(batches[0], dict):
+            return {name: self._joined([batch[name] for batch in batches]) for name in batches[0]}
+        return np.concatenate([batch.reshape(len(batch), -1) for batch in batches])
 
     def _fit_to_task(self) -> torch.device:
         """Set the threads and the device anew: a reused worker may be given other cores or another GPU."""
@@ -112,7 +123,7 @@ class Network:
         device = choose_device(self._settings.get("device", "auto"))
         if device != self._device:
             self._module.to(device)
-            if device.type == "cpu" and self._precision == torch.float32:
+            if self.tunes_layers and device.type == "cpu" and self._precision == torch.float32:
                 fast_layers.speed_up(self._module)
             self._device = device
         return device

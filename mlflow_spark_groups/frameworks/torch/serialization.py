@@ -27,13 +27,22 @@ def dump(module: torch.nn.Module, needs: Needs) -> bytes:
     return b"".join([_PICKLE_SIZE.pack(len(structure)), structure, file.getbuffer()])
 
 
-def load(data: bytes) -> torch.nn.Module:
+def structure_of(data: bytes) -> bytes:
+    return data[_PICKLE_SIZE.size : _PICKLE_SIZE.size + _PICKLE_SIZE.unpack_from(data)[0]]
+
+
+def tensors_of(data: bytes) -> list[torch.Tensor]:
     pickling.require_unpickling_allowed()
-    end = _PICKLE_SIZE.size + _PICKLE_SIZE.unpack_from(data)[0]
-    tensors = torch.load(io.BytesIO(data[end:]), weights_only=True)
+    start = _PICKLE_SIZE.size + _PICKLE_SIZE.unpack_from(data)[0]
+    return torch.load(io.BytesIO(data[start:]), weights_only=True)
+
+
+def load(data: bytes, tensors: list[torch.Tensor]) -> torch.nn.Module:
+    """The module, around its own tensors or others like them."""
+    pickling.require_unpickling_allowed()
 
     class Unpickler(restoring.Unpickler):
         def persistent_load(self, position: int) -> torch.Tensor:
             return tensors[position]
 
-    return Unpickler(io.BytesIO(data[_PICKLE_SIZE.size : end])).load()
+    return Unpickler(io.BytesIO(structure_of(data))).load()
