@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.columns.conversion import from_arrow, to_moments
 from mlflow_spark_groups.columns.names import locate as locate_columns
+from mlflow_spark_groups.compiled import kernels
 from mlflow_spark_groups.engines.spark.dataframes import python_zone
 from mlflow_spark_groups.engines.spark.threads import task_threads
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError
@@ -30,6 +31,8 @@ def load(path: str) -> PackAsPyfunc:
         prepare_home()
     store, checksum = locate(path)
     pack = Pack.open(store, checksum)
+    if is_serving() and pack.manifest.counts["compiled"]:
+        kernels.compiled()  # or some later request would wait for it
     loading = callers()
     take_over_input_checks(
         loading.signature, [column.name for column in pack.spec.inputs if column.holds_text]

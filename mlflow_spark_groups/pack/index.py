@@ -16,6 +16,7 @@ from mlflow_spark_groups.columns.arrays import one_chunk
 
 SORTED_FROM = 1 << 20  # rows, from which the memory of a hash table counts for more than its speed
 BYTES_PER_KEY = 100  # in a hash table or a dict, roughly
+_FEW_TEXTS = 1 << 16
 _PIECE = 1 << 17
 Comparable = tuple[tuple[bool, Any], ...]
 
@@ -118,11 +119,17 @@ class _Codes:
         is_sorted = may_sort and len(values) >= SORTED_FROM and not pa.types.is_decimal(values.type)
         self.known = _SortedArray(values) if is_sorted else _HashTable(values)
         self.count = self.known.count + 1
+        is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+        is_short = is_text and not is_sorted and self.count <= _FEW_TEXTS
+        self._texts = pa.concat_arrays([pa.nulls(1, values.type), values.unique()]) if is_short else None
 
     def of(self, column: pa.Array) -> np.ndarray:
         if column.type == pa.int64() and not column.null_count:
             found = self.known.find(column)
             return found + (found >= 0)
+        # Arrow hashes the known texts anew on each call, but makes no Python strings.
+        if self._texts is not None and self.count <= 2 * len(column):
+            return pc.index_in(column, self._texts).fill_null(-1).to_numpy().astype(np.int64)
         coded = column.dictionary_encode()
         found = self.known.find(coded.dictionary)
         return np.append(found + (found >= 0), 0)[coded.indices.fill_null(len(found)).to_numpy()]

@@ -21,12 +21,12 @@ from mlflow_spark_groups.scoring.predictor import Predictor
 _OVERHEAD = 4096  # bytes of Python objects around a model's arrays, roughly
 
 
-def _entry(pack: Pack, number: int) -> entries.Entry:
+def entry_of(pack: Pack, number: int) -> entries.Entry:
     block = int(pack.block_of(number))
     return entries.from_table(pack.block(block), number - int(pack.block_starts[block]))
 
 
-def _scope(pack: Pack) -> restoring.Scope:
+def scope_of(pack: Pack) -> restoring.Scope:
     def make() -> tuple[restoring.Scope, int]:
         definitions = stored_definitions(pack)
         return restoring.Scope(definitions, pack.read_file), 2 * sum(
@@ -75,7 +75,7 @@ def _decode(
     try:
         if not frameworks.named(entry.kind).pickled:
             return entries.decode(entry), {}
-        with (scope or _scope(pack)).entered() as classes:
+        with (scope or scope_of(pack)).entered() as classes:
             return entries.decode(entry), classes
     except GroupsError:
         raise
@@ -88,7 +88,7 @@ def _decode(
 
 def load(pack: Pack, number: int) -> Any:
     """A new copy of an entry's model, which the caller may change."""
-    return _decode(pack, _entry(pack, number))[0]
+    return _decode(pack, entry_of(pack, number))[0]
 
 
 def _functions(pack: Pack, of_model: restoring.Classes) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _functions(pack: Pack, of_model: restoring.Classes) -> dict[str, Any]:
 
     def loaded(known: restoring.Classes) -> tuple[dict[str, Any], restoring.Classes]:
         def make() -> tuple[tuple[dict[str, Any], restoring.Classes], int]:
-            scope = restoring.Scope(_scope(pack).definitions, pack.read_file, known)
+            scope = restoring.Scope(scope_of(pack).definitions, pack.read_file, known)
             entry = entries.Entry("pickle", None, (), pack.read_file(FUNCTIONS))
             size = entry.nbytes + sum(map(len, scope.definitions.values()))
             return _decode(pack, entry, scope), size + _OVERHEAD
@@ -110,7 +110,7 @@ def _functions(pack: Pack, of_model: restoring.Classes) -> dict[str, Any]:
 
 def predictor(pack: Pack, number: int) -> Predictor:
     def make() -> tuple[Predictor, int]:
-        entry = _entry(pack, number)
+        entry = entry_of(pack, number)
         model, classes = _decode(pack, entry)
         settings = pack.spec.settings | _functions(pack, classes)
         if pack.spec.whole_groups:  # a network must not cut a group into batches
@@ -138,4 +138,4 @@ def has_own_method(pack: Pack, number: int) -> bool:
     """Whether a compiled entry could also be scored by the model that it was compiled from."""
     if pack.spec.scoring_only:
         return False
-    return not (pickling.forbidding_switch() and frameworks.named(_entry(pack, number).kind).pickled)
+    return not (pickling.forbidding_switch() and frameworks.named(entry_of(pack, number).kind).pickled)
