@@ -17,6 +17,7 @@ EXTRAS["test"] = [
     *(need for extra in ("s3", "gcs", "examples") for need in EXTRAS[extra]),
     "pyspark[connect]>=3.5,<5",
     "azure-storage-file-datalake",
+    "catboost",
     "flask-wtf",  # for MLflow's auth server
     "gcp-storage-emulator",
     "gitpython<3.3",  # for `mlflow run`; later releases refuse any Git before 2.52, such as Debian 12's
