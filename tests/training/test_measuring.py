@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.frameworks.sklearn import trees
-from mlflow_spark_groups.training.learners.fast import linear_solvers
+from mlflow_spark_groups.training.learners.fast import linear, shortcut
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, saved, to_spark, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
@@ -105,13 +105,14 @@ def test_a_mismatch_withdraws_the_compiled_form_from_every_model(tmp_path):
 
 
 def test_a_late_mismatch_withdraws_the_fast_fit_from_earlier_models(monkeypatch):
-    ridge, calls = linear_solvers._ridge, []
+    ridge, calls = linear._ridge, []
 
-    def wrong_but_for_the_first_check(model, X, y):
+    def wrong_but_for_the_first_check(model, X, y, sizes):
         calls.append(len(X))
-        return ridge(model, X, y * (1 if len(calls) == 1 else 1.001))
+        return ridge(model, X, y * (1 if len(calls) == 1 else 1.001), sizes)
 
-    monkeypatch.setattr(linear_solvers, "_ridge", wrong_but_for_the_first_check)
+    monkeypatch.setattr(shortcut, "SAVING", 60)
+    monkeypatch.setattr(linear, "_ridge", wrong_but_for_the_first_check)
     monkeypatch.setattr("mlflow_spark_groups.training.task.PIECE_BYTES", 4000)
     df = sales(80, 10)
     assert_close(trained(df, Ridge()).predict(df), predict_each(fit_each(df, Ridge()), df))

@@ -26,5 +26,6 @@ def learner_for(estimator: Any, job: Job, encoder: Encoder, may_be_fast: bool) -
     is_numeric = all(
         column.type.startswith(_NUMBERS) and not column.dtype for column in job.spec.model_features
     )
-    may_be_fast &= is_numeric and not job.weight and len(job.spec.targets) <= 1 and not stops_early(estimator)
-    return (fast.learner_class(estimator) if may_be_fast else EstimatorLearner)(estimator, job, encoder)
+    may_be_fast &= not job.weight and len(job.spec.targets) <= 1 and not stops_early(estimator)
+    kind = fast.learner_class(estimator) if may_be_fast else EstimatorLearner
+    return (kind if is_numeric or kind.takes_text else EstimatorLearner)(estimator, job, encoder)

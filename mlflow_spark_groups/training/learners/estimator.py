@@ -28,6 +28,8 @@ from mlflow_spark_groups.training.rows import Rows
 
 
 class EstimatorLearner:
+    takes_text = False  # whether a fast learner is also used if some features are not numbers
+
     def __init__(self, estimator: Any, job: Job, encoder: Encoder) -> None:
         self.estimator, self.job, self.encoder = estimator, job, encoder
         self.features, self._shown = names(job.spec.model_features), names(parts_of(job.spec.shown))
@@ -46,9 +48,10 @@ class EstimatorLearner:
     def fit(self, rows: Rows) -> Fitted:
         return Fitted.of([self._fit_and_encode(rows, group) for group in range(len(rows))])
 
-    def _fit_and_encode(self, rows: Rows, group: int) -> Fit:
+    def _fit_and_encode(self, rows: Rows, group: int, model: Any = None) -> Fit:
+        """``model`` is the group's, if it is fitted already."""
         try:
-            model = self.fit_group(rows, group)
+            model = self.fit_group(rows, group) if model is None else model
             entry = self.encoder.encode(model)
             with time_limit(None if entry.flat else self.job.timeout):  # the kernel may have to be compiled
                 shows = frozenset() if entry.flat else rows.shows(group)

@@ -18,7 +18,15 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from sklearn.svm import SVR
 
 from mlflow_spark_groups.training import learners
-from mlflow_spark_groups.training.learners.fast import array_fit, forests, linear, linear_solvers, shortcut
+from mlflow_spark_groups.training.learners.fast import (
+    array_fit,
+    forests,
+    linear,
+    pipeline,
+    shortcut,
+    stack,
+    stencil,
+)
 from mlflow_spark_groups.training.learners.fast.shortcut import same
 from tests.support.data import assert_close, fit_each, predict_each, sales, trained
 
@@ -134,7 +142,8 @@ def test_many_features_or_classes_take_little_memory(estimator, groups, size, wi
 
         return call
 
-    monkeypatch.setattr(linear.Learner, "_stamp_all", traced(linear.Learner._stamp_all))
+    monkeypatch.setattr(stencil.Stencil, "stamp", traced(stencil.Stencil.stamp))
+    monkeypatch.setattr(linear.Fitter, "fit", traced(lambda *given, fit=linear.Fitter.fit: list(fit(*given))))
     monkeypatch.setattr(forests.Learner, "shortcut", traced(forests.Learner.shortcut))
     model = trained(df, estimator)
     assert len(fitters) == 1 and getattr(fitters[0], "pieces", fitters[0].taken) > 0
@@ -143,13 +152,14 @@ def test_many_features_or_classes_take_little_memory(estimator, groups, size, wi
         assert same(model[key], clone(estimator).fit(rows[X.columns], rows.sales))
 
 
-def test_groups_of_one_size_are_solved_a_few_at_a_time(monkeypatch):
-    stacks, solve = [], linear_solvers.solve
-    monkeypatch.setattr(linear, "MOST_VALUES", 300)
-    monkeypatch.setattr(linear_solvers, "solve", lambda steps, X, y: stacks.append(X) or solve(steps, X, y))
+def test_groups_are_solved_a_few_at_a_time(monkeypatch):
+    stacks, fit = [], linear.Fitter.fit
+    monkeypatch.setattr(shortcut, "SAVING", 60)
+    monkeypatch.setattr(stack, "MOST_VALUES", 300)
+    monkeypatch.setattr(linear.Fitter, "fit", lambda self, given: stacks.append(given) or fit(self, given))
     df = sales(60, 20)
     assert_close(trained(df, Ridge()).predict(df), predict_each(fit_each(df, Ridge()), df))
-    assert max(map(len, stacks)) > 1 and max(stack.size for stack in stacks) <= 300
+    assert max(map(len, stacks)) > 1 and max(each.X.size for each in stacks) <= 300
 
 
 def test_the_comparison_sees_small_differences():
@@ -162,8 +172,9 @@ def test_the_comparison_sees_small_differences():
 
 @pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
 def test_a_fast_path_that_disagrees_with_the_library_steps_aside(estimator, monkeypatch):
-    ridge, draws = linear_solvers._ridge, forests.Learner._draws
-    monkeypatch.setattr(linear_solvers, "_ridge", lambda model, X, y: ridge(model, X, y * 1.000001))
+    monkeypatch.setattr(shortcut, "SAVING", 60)
+    ridge, draws = linear._ridge, forests.Learner._draws
+    monkeypatch.setattr(linear, "_ridge", lambda model, X, y, sizes: ridge(model, X, y * 1.000001, sizes))
     monkeypatch.setattr(forests.Learner, "_draws", lambda self, rows: list(draws(self, rows))[::-1])
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))
@@ -201,7 +212,7 @@ def test_odd_parameters_are_left_to_fit(estimator):
     ("path", "make"),
     [
         (linear, Ridge),
-        (linear, lambda: make_pipeline(StandardScaler(), Ridge())),
+        (pipeline, lambda: make_pipeline(StandardScaler(), Ridge())),
         (forests, lambda: RandomForestRegressor(random_state=0)),
         (array_fit, SVR),
     ],
@@ -216,7 +227,7 @@ def test_a_parameter_of_a_later_release_is_left_to_fit(path, make):
 @pytest.mark.parametrize("estimator", [Ridge(), RandomForestRegressor(3, random_state=0)])
 def test_a_fast_path_that_raises_steps_aside(estimator, monkeypatch):
     monkeypatch.setattr(shortcut, "SAVING", 60)
-    monkeypatch.delattr(linear_solvers, "_ridge")
+    monkeypatch.delattr(linear, "_ridge")
     monkeypatch.delattr(forests, "finite")
     df = sales(30, 20)
     assert_close(trained(df, estimator).predict(df), predict_each(fit_each(df, estimator), df))

@@ -1,176 +1,126 @@
-"""Least squares and ridge, alone or after a scaler, for all groups of one size at once.
+"""Least squares and ridge, for many groups at once.
 
-No estimator is built per group. One real estimator is encoded with markers for its fitted arrays, and each
-group's entry is that stencil with its own numbers in their place.
+Where rounding could decide more than the last digits (a nearly constant column, a nearly singular system), only
+the estimator's own arithmetic gives its answer, so such a group is left to ``fit``.
 """
 
 from __future__ import annotations
 
-import copy
-import logging
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
-from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, Ridge
-from sklearn.pipeline import Pipeline
 
-from mlflow_spark_groups.frameworks.known_attributes import known_names
-from mlflow_spark_groups.training.encoder import Encoder, FailedCheck, is_sampled
-from mlflow_spark_groups.training.job import Job
-from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
-from mlflow_spark_groups.training.learners.fast import array_fit, linear_solvers
-from mlflow_spark_groups.training.learners.fast.shortcut import require_same
-from mlflow_spark_groups.training.learners.protocol import Fit, Fitted
-from mlflow_spark_groups.training.rows import Rows
+from mlflow_spark_groups.training.learners.fast.batch import Batch
+from mlflow_spark_groups.training.learners.fast.batch_model import (
+    fitted_on,
+    is_plain,
+    linear_predictions,
+    quiet_fit,
+)
+from mlflow_spark_groups.training.learners.fast.stack import Stack
 
-logger = logging.getLogger(__name__)
-MOST_VALUES = 1 << 20  # solved at once, since they are copied several times; a larger group gains nothing
-# Per step, each fitted attribute with the groups along its first axis.
-Attributes = list[dict[str, np.ndarray]]
-
-
-def _steps(estimator: Any) -> list[Any]:
-    return [step for _, step in estimator.steps] if type(estimator) is Pipeline else [estimator]
+Arrays = dict[str, np.ndarray]
+EPSILON = np.finfo(np.float64).eps
+WORST_CONDITION = 1e5  # costs five of float64's sixteen digits, and the promise is nine
 
 
 def knows(estimator: Any) -> bool:
-    steps = _steps(estimator)
-    if (
-        not steps
-        or not array_fit.knows(estimator)
-        or not all(vars(s).keys() <= known_names(s) for s in steps)
-    ):
+    if not is_plain(estimator, LinearRegression, Ridge) or estimator.positive:
         return False
-    *scalers, model = steps
-    if type(model) not in (LinearRegression, Ridge) or model.positive:
-        return False
-    if type(model) is Ridge and not (
-        model.solver in ("auto", "cholesky") and isinstance(model.alpha, int | float) and model.alpha > 0
-    ):
-        return False
-    return len(scalers) < 2 and all(type(scaler) in linear_solvers.SCALERS for scaler in scalers)
+    return type(estimator) is LinearRegression or (
+        estimator.solver in ("auto", "cholesky")
+        and isinstance(estimator.alpha, int | float)
+        and estimator.alpha > 0
+    )
 
 
-def _stacks(sizes: np.ndarray, features: int) -> Iterator[tuple[int, np.ndarray]]:
-    """A number of rows, and groups of that size with at most `MOST_VALUES` values among them."""
-    by_size = defaultdict(list)
-    for group, size in enumerate(sizes.tolist()):
-        by_size[size].append(group)
-    for size, groups in by_size.items():
-        if most := MOST_VALUES // (size * features):
-            for start in range(0, len(groups), most):
-                yield size, np.array(groups[start : start + most])
+class Fitter:
+    saved_fits = 1
+    predict = staticmethod(linear_predictions)
 
+    def __init__(self, estimator: Any, learner: object) -> None:
+        self._template = quiet_fit(estimator)
 
-class _Stencil:
-    def __init__(self, encoder: Encoder, template: Any, attributes: Attributes) -> None:
-        model, random, markers = copy.deepcopy(template), np.random.default_rng(0), []
-        for step, (part, fitted) in enumerate(zip(_steps(model), attributes, strict=True)):
-            for name, values in fitted.items():
-                if values.dtype.kind == "f":
-                    marker = random.uniform(1, 2, values.shape[1:])
-                    markers.append((step, name, marker.tobytes()))
-                    setattr(part, name, marker[()])
-                else:  # the same for all groups of this stencil
-                    setattr(part, name, type(getattr(part, name))(values[0]))
-        entry = encoder.encode(model)
-        self._row = Fitted.of([Fit(entry)]).table
-        if entry.flat is None or entry.data is None:
-            raise ValueError(entry.not_compiled)
-        self._blanks = (entry.flat.numbers.tobytes(), entry.data)
-        self._holes = [
-            [
-                (step, name, blank.find(marker), len(marker))
-                for step, name, marker in markers
-                if marker in blank
-            ]
-            for blank in self._blanks
-        ]
+    def fit(self, stack: Stack) -> Iterator[Batch]:
+        if not (stack.is_double and stack.has_double_target):
+            return
+        model, width = self._template, len(stack.X)
+        is_sure = self._is_well_scaled(stack)
+        centred, means, level = stack.centred() if model.fit_intercept else (stack, 0.0, 0.0)
+        # Rows of zeros change no solution, so groups of about one size are padded to the same.
+        lengths = np.where(stack.sizes > max(width, 16), 1 << np.frexp(stack.sizes - 1)[1], stack.sizes)
+        solve = _ridge if type(model) is Ridge else _least_squares
+        arrays: Arrays = {"coef_": np.zeros((len(stack), width))}
+        if type(model) is not Ridge:
+            arrays |= {"singular_": np.zeros((len(stack), width)), "rank_": np.zeros(len(stack), np.int64)}
+        for length in np.unique(lengths[is_sure]).tolist():
+            groups = np.flatnonzero(is_sure & (lengths == length))
+            with np.errstate(all="ignore"):
+                found, is_sure[groups] = solve(model, *_padded(centred, groups, length), stack.sizes[groups])
+            for name, values in found.items():
+                if name == "singular_":  # a group has no more of them than rows
+                    arrays[name][groups, : values.shape[1]] = values
+                else:
+                    arrays[name][groups] = values
+        if model.fit_intercept:
+            arrays["intercept_"] = level - (means * arrays["coef_"]).sum(axis=1)
+        spectra = np.minimum(stack.sizes, width if "singular_" in arrays else 0)
+        for spectrum in np.unique(spectra[is_sure]).tolist():
+            groups = np.flatnonzero(is_sure & (spectra == spectrum))
+            found = {
+                name: v[groups, :spectrum] if name == "singular_" else v[groups] for name, v in arrays.items()
+            }
+            yield groups, fitted_on(stack, model, found)
 
-    def stamp(self, attributes: Attributes, members: np.ndarray) -> Fitted:
-        count, filled = len(members), []
-        for blank, holes in zip(self._blanks, self._holes, strict=True):
-            filled.append(np.tile(np.frombuffer(blank, np.uint8), (count, 1)))
-            for step, name, start, size in holes:
-                values = np.ascontiguousarray(attributes[step][name][members]).reshape(count, -1)
-                filled[-1][:, start : start + size] = values.view(np.uint8)
-        numbers, data = filled[0].view(np.float64), filled[1]
-        edges, zeros = np.arange(count + 1), np.zeros(count, np.int64)
-        stamped = {
-            "numbers": pa.ListArray.from_arrays((edges * numbers.shape[1]).astype(np.int32), numbers.ravel()),
-            "model": pa.Array.from_buffers(
-                pa.large_binary(), count, [None, pa.py_buffer(edges * data.shape[1]), pa.py_buffer(data)]
-            ),
-        }
-        columns = [
-            stamped[name] if name in stamped else self._row[name].take(zeros)
-            for name in self._row.column_names
-        ]
-        return Fitted(pa.table(columns, schema=self._row.schema), np.full(count, None, object))
-
-
-class Learner(array_fit.Learner):
-    def __init__(self, estimator: Any, job: Job, encoder: Encoder) -> None:
-        super().__init__(estimator, job, encoder)
-        self._stencils: dict[tuple[int, ...], _Stencil] = {}
-        self.works, self.pieces = True, 0
-
-    def fit(self, rows: Rows) -> Fitted:
-        # The first model comes from `fit`, and shows the encoder what the models give and that they compile.
-        if (
-            not (self.works and self.encoder.traits.outputs)
-            or self.encoder.not_compiled
-            or rows.truth.dtype.kind not in "fiu"
-        ):
-            return super().fit(rows)
-        matrix, y = rows.matrix, rows.truth
-        if matrix is None or matrix.dtype.char in "ef?" or y.dtype.char in "ef":  # not fitted in float64
-            return super().fit(rows)
-        try:
-            pieces = self._stamp_all(
-                rows, matrix.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
+    def _is_well_scaled(self, stack: Stack) -> np.ndarray:
+        low, high = stack.reduce(np.minimum, stack.X), stack.reduce(np.maximum, stack.X)
+        size, is_constant = np.maximum(-low, high), low == high
+        is_sure = (is_constant | ((high - low) * WORST_CONDITION > np.maximum(size, 1e-8))).all(axis=1)
+        if type(self._template) is not Ridge:
+            # Centring a constant column leaves rounding noise, which least squares would fit.
+            centres_exactly = (size % 1 == 0) & (size < 2**30)
+            is_sure &= (stack.sizes == 1) | (~is_constant | centres_exactly).all(axis=1) & ~is_constant.all(
+                axis=1
             )
-            self.pieces += bool(pieces)
-            if pieces and is_sampled(self.pieces):
-                stamped, groups = pieces[self.pieces % len(pieces)]
-                require_same(self.decode(stamped, 0), EstimatorLearner.fit_group(self, rows, int(groups[0])))
-        except FailedCheck:
-            raise
-        except Exception as error:  # `fit` either works, or gives the error that users know
-            logger.info("The batched linear fit raised %r, so groups are fitted one by one.", error)
-            self.works = False
-            return super().fit(rows)
-        rest = np.setdiff1d(
-            np.arange(len(rows)), np.concatenate([[], *(groups for _, groups in pieces)]), assume_unique=True
-        )
-        if len(rest):
-            pieces.append((super().fit(rows.select(rest)), rest))
-        return Fitted.gather(pieces, len(rows))
+        return is_sure
 
-    def _stamp_all(self, rows: Rows, matrix: np.ndarray, y: np.ndarray) -> list[tuple[Fitted, np.ndarray]]:
-        pieces = []
-        for size, groups in _stacks(rows.sizes, len(matrix)):
-            taken = rows.starts[groups, None] + np.arange(size)
-            stack = matrix.take(taken, axis=1).transpose(1, 0, 2)  # indexing would scatter a column's rows
-            attributes, is_sure = linear_solvers.solve(_steps(self.estimator), stack, y[taken])
-            ranks = attributes[-1].get("rank_", np.zeros(len(groups), np.int64))
-            for rank in np.unique(ranks[is_sure]).tolist():
-                members = np.flatnonzero(is_sure & (ranks == rank))
-                if (size, rank) not in self._stencils:
-                    first = [
-                        {name: values[members[:1]] for name, values in step.items()} for step in attributes
-                    ]
-                    self._stencils[size, rank] = _Stencil(self.encoder, self._any_fit, first)
-                pieces.append((self._stencils[size, rank].stamp(attributes, members), groups[members]))
-        return pieces
 
-    @cached_property
-    def _any_fit(self) -> object:
-        made_up = np.random.default_rng(0).normal(size=(8, len(self.features)))
-        return clone(self.estimator).fit(pd.DataFrame(made_up, columns=self.features), made_up[:, 0])
+def _padded(stack: Stack, groups: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """X as (groups, features, rows), and y as (groups, rows, 1)."""
+    rows, is_real = (
+        stack.starts[groups, None] + np.arange(length),
+        np.arange(length) < stack.sizes[groups, None],
+    )
+    X = stack.X.take(rows, axis=1, mode="clip")  # indexing would scatter a column's rows
+    if not is_real.all():
+        X *= is_real
+    return X.transpose(1, 0, 2), (stack.y.take(rows, mode="clip") * is_real)[:, :, None].astype(np.float64)
+
+
+def _ridge(model: Any, X: np.ndarray, y: np.ndarray, sizes: np.ndarray) -> tuple[Arrays, np.ndarray]:
+    # The system has an unknown per feature or per row, whichever are fewer, so it is never larger than X.
+    is_wide, transposed = X.shape[1] > X.shape[2], X.transpose(0, 2, 1)
+    identity = np.eye(min(X.shape[1:]))
+    gram = (transposed @ X if is_wide else X @ transposed) + model.alpha * identity
+    is_sure = np.linalg.norm(gram, axis=(1, 2)) < WORST_CONDITION * model.alpha  # above the top eigenvalue
+    # With more rows than features, scikit-learn's Cholesky factors do not mind the columns' scales.
+    if not is_wide and not is_sure.all():
+        norms = np.sqrt(np.diagonal(gram[~is_sure], axis1=1, axis2=2))
+        spectrum = np.linalg.eigvalsh(gram[~is_sure] / norms[:, :, None] / norms[:, None, :])
+        is_sure[~is_sure] = spectrum[:, -1] < WORST_CONDITION * spectrum[:, 0]
+    gram[~is_sure] = identity
+    weights = X @ np.linalg.solve(gram, y) if is_wide else np.linalg.solve(gram, X @ y)
+    return {"coef_": weights[:, :, 0]}, is_sure
+
+
+def _least_squares(model: Any, X: np.ndarray, y: np.ndarray, sizes: np.ndarray) -> tuple[Arrays, np.ndarray]:
+    left, singular, right = np.linalg.svd(X, full_matrices=False)
+    largest, longest = singular[:, :1], np.maximum(sizes, X.shape[1])[:, None]
+    # Releases of scikit-learn cut the spectrum at different places, but all of them between these two.
+    counts = singular > largest * max(10 / WORST_CONDITION, 10 * getattr(model, "tol", 0))
+    is_noise = singular <= largest * np.minimum(EPSILON * longest / 4, getattr(model, "tol", 1))
+    along = np.where(counts, (right @ y)[:, :, 0] / singular, 0)
+    found = {"coef_": (left @ along[:, :, None])[:, :, 0], "singular_": singular, "rank_": counts.sum(axis=1)}
+    return found, (counts | is_noise).all(axis=1)

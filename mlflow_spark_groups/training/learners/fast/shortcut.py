@@ -68,6 +68,12 @@ def same(ours: Any, theirs: Any) -> bool:
         return False
 
 
+def copy_with(estimator: Any, **attributes: Any) -> Any:
+    copy = object.__new__(type(estimator))
+    copy.__dict__ = vars(estimator) | attributes
+    return copy
+
+
 def require_same(ours: object, theirs: object) -> None:
     if not same(ours, theirs):
         raise FailedCheck(FAST_FIT, f"it gave another {type(theirs).__name__} than fit does")
