@@ -8,7 +8,8 @@ from sklearn.svm import SVR
 
 import mlflow_spark_groups as sg
 from mlflow_spark_groups.api.model import pack_of
-from tests.support.data import FEATURES, assert_close, sales, to_spark, trained
+from mlflow_spark_groups.engines.pandas import PandasEngine
+from tests.support.data import FEATURES, assert_close, sales, trained
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
 OPTIONS = {"group_by": ["region", "store"], "features": FEATURES, "test_size": 0.4, "pool": True}
@@ -72,24 +73,23 @@ def test_blended_probabilities_survive_a_merge_into_a_pack_without_fallbacks():
     assert_close(merged.predict_proba(df), expected)
 
 
-@pytest.mark.parametrize("engine", ["pandas", "spark"])
-def test_carried_groups_keep_their_parents_when_the_fallbacks_are_refitted(engine, request, tmp_path):
-    def frame(rows):
-        return rows if engine == "pandas" else to_spark(request.getfixturevalue("spark"), rows, tmp_path)
+def test_carried_groups_keep_their_parents_when_the_fallbacks_are_refitted(monkeypatch):
+    def in_many_tasks(engine, work, table, store, label):
+        return [work(table[start : start + 2], store.put) for start in range(0, len(table), 2)]
 
+    monkeypatch.setattr(PandasEngine, "map_parts", in_many_tasks)
     df = alike(0)
     first = pooled(df, Ridge())
     base = first.merge(pooled(alike(1), Ridge()), keys=[(1, 1), (1, 11)])
-    # Store 0 has changed, so region 0's fallback is refitted. Region 1 is absent, and on Spark two tasks carry it.
+    # Store 0 has changed, so region 0's fallback is refitted. Region 1 is absent.
     changed = df[df.region == 0].assign(sales=lambda d: d.sales + (d.store == 0))
-    second = trained(frame(changed), Ridge(), base=base, **OPTIONS)
+    second = trained(changed, Ridge(), base=base, **OPTIONS)
     assert second.fallbacks.origin.tolist() == ["carried", "fitted", "carried"]
-    carried = second.groups.query("origin == 'carried'").index.get_level_values("store")
-    assert len(carried) == (11 if engine == "pandas" else 6)  # Spark orders a group's rows otherwise
-    rows = pd.concat([df[df.store.isin(carried)], df[:9].assign(region=1, store=99)])
+    rows = pd.concat([df[df.store > 0], df[:9].assign(region=1, store=99)])
     assert_close(second.predict(rows), base.predict(rows))
-    # The other pack's two parents, and region 0's earlier model if one of its groups was carried.
-    assert entries(second) == GROUPS + FALLBACKS + 2 + (engine == "pandas")
+    assert (
+        entries(second) == GROUPS + FALLBACKS + 3
+    )  # the other pack's two parents, and region 0's earlier one
 
 
 def test_what_cannot_hold_a_blend_is_refused(tmp_path):
