@@ -85,6 +85,10 @@ def _describe(name: str, example: pd.DataFrame | None) -> Column:
 def following(source: Pack, spec: Spec, calling: Calling) -> Spec:
     """Call a model that was taken from a pack as that pack does, unless the user has said how."""
     theirs, has_functions = source.spec, source.manifest.file(FUNCTIONS)
+    if theirs.freq and not calling.has_predict:
+        raise InputError(
+            "It is a forecaster, whose dates only its pack knows. Log the loaded pack itself, after drop or merge."
+        )
     is_usual = theirs.method in ("predict", "forward", PROBA) or theirs.only_transforms
     if (has_functions or not is_usual) and not (calling.functions or calling.method):
         how = "its own functions" if has_functions else f"method={theirs.method!r}"

@@ -89,6 +89,12 @@ class Engine(Protocol):
 
     def distinct_keys(self, keys: list[Column]) -> list[pa.Array]: ...
 
+    def longest_series(self, keys: list[Column], time: str, count: int, periods: int) -> list[pa.Array]:
+        """The latest times, in any order, of the ``count`` longest groups."""
+
+    def means(self, keys: list[Column], time: str, target: str, features: list[str]) -> Engine:
+        """An engine with one row for each value of these keys and of the time: the means of its finite numbers."""
+
     def share(self, pack: Pack) -> Source: ...
 
     def map_groups(

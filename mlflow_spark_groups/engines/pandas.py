@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,6 +64,30 @@ class PandasEngine:
 
     def distinct_keys(self, keys: list[Column]) -> list[pa.Array]:
         return [keyed.canonical(self._table[key.name], key) for key in keys]  # repeats do no harm
+
+    def longest_series(self, keys: list[Column], time: str, count: int, periods: int) -> list[pa.Array]:
+        order, starts = _by_group(self._table, keys)
+        sizes = np.diff(starts, append=len(order))
+        longest = (order[starts[i] : starts[i] + sizes[i]] for i in np.argsort(-sizes, kind="stable")[:count])
+        return [self._table[time].take(rows).unique().sort("descending")[:periods] for rows in longest]
+
+    def means(self, keys: list[Column], time: str, target: str, features: list[str]) -> PandasEngine:
+        periods = {key.name: keyed.canonical(self._table[key.name], key) for key in keys} | {
+            time: self._table[time]
+        }
+        numbers = [self._table[name].cast(pa.float64(), safe=False) for name in (*features, target)]
+        finite = [pc.if_else(pc.is_finite(column), column, None) for column in numbers]
+        # Columns go by position, since Arrow reads a name that starts with a dot as a path.
+        places = [str(i) for i in range(len(periods) + len(finite))]
+        rows = pa.table([*periods.values(), *finite], places)
+        rows = rows.filter(pc.and_(finite[-1].is_valid(), self._table[time].is_valid()))
+        by_period = rows.group_by(places[: len(periods)], use_threads=False)
+        engine, found = (
+            copy.copy(self),
+            by_period.aggregate([(place, "mean") for place in places[len(periods) :]]),
+        )
+        engine._table = found.rename_columns([*periods, *features, target]).combine_chunks()
+        return engine
 
     def share(self, pack: Pack) -> Source:
         return Source(pack)

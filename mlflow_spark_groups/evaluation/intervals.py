@@ -59,6 +59,22 @@ def left_out_coverage(
     return math.nan if np.isnan(widths).all() else float(np.mean(residuals[is_test] <= widths))
 
 
+def half_widths_by_step(residuals: np.ndarray, steps: np.ndarray, coverage: float) -> np.ndarray:
+    """For one series' steps 1, 2... up to the last that was tested; none if there are too few residuals.
+
+    A step that has too few of its own takes in those of the nearest steps.
+    """
+    if len(residuals) < (fewest := fewest_residuals(coverage)):
+        return np.zeros(0)
+    order, widths = np.argsort(residuals), np.empty(steps.max())
+    for step in range(1, len(widths) + 1):
+        distances = np.abs(steps[order] - step)
+        near = residuals[order][distances <= np.partition(distances, fewest - 1)[fewest - 1]]
+        one_pool = np.zeros(len(near), np.int64)
+        widths[step - 1] = _quantiles(near, one_pool, one_pool[:1], coverage, fewest)[0]
+    return widths
+
+
 def _pools(families: Sequence[np.ndarray], rows: np.ndarray) -> Iterator[np.ndarray]:
     """Ever wider sets of models, as a number for each model."""
     yield np.arange(len(rows))

@@ -11,6 +11,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,9 @@ from mlflow_spark_groups.flavor.requirements import pins
 from mlflow_spark_groups.flavor.signature import signature_of
 from mlflow_spark_groups.internals import mlflow as private
 from mlflow_spark_groups.pack.code import archives
+from mlflow_spark_groups.pack.code.pickling import forbidding_switch
 from mlflow_spark_groups.pack.reader import Pack
+from mlflow_spark_groups.scoring.forecasts import forecaster
 from mlflow_spark_groups.storage.store import Store
 
 LOADER = "mlflow_spark_groups_loader"
@@ -61,7 +64,10 @@ def save_model(
         (folder / "code").mkdir()
         (folder / "code" / f"{LOADER}.py").write_text(inspect.getsource(bootstrap), encoding="utf-8")
         (folder / bootstrap.PACKAGE_ARCHIVE).write_bytes(archives.package_archive())
-        pages = report.render(groups, group_by, manifest.facts, pack.spec.select, pack.spec.interval)
+        # Only `train` draws series, since copying or editing a pack unpickles nothing.
+        draws = pack.spec.freq and "estimator" in arguments and not forbidding_switch()
+        load = partial(forecaster, pack) if draws else None
+        pages = report.render(groups, group_by, manifest.facts, pack.spec.select, pack.spec.interval, load)
         for name, data in pages.items():
             (folder / name).write_bytes(data)
         private.write_environment(

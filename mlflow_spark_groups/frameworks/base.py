@@ -79,6 +79,10 @@ class Framework:
     def load(self, data: bytes, flat: Flat | None, classes: Sequence[Any]) -> Any:
         return pickling.loads(data)
 
+    def library_model(self, loaded: Any) -> Any:
+        """What a user gets of the object that :meth:`load` gave."""
+        return loaded
+
     def features(self, model: Any) -> list[str] | None:
         """The names of the model's input columns, if it knows them."""
         reader = first_reader(model)

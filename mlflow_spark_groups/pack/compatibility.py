@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mlflow_spark_groups.columns.column import names
+from mlflow_spark_groups.columns.calendar import holds_integers
+from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.pack.manifest import FUNCTIONS, Spec
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
@@ -24,6 +25,8 @@ def mismatch(old: Spec, new: Spec) -> Mismatch | None:
     """The first way in which two packs are not for the same job at all."""
     facts = {
         "keys": lambda spec: [f"{key.name}: {key.arrow}" for key in spec.keys],
+        "freq": lambda spec: spec.freq or None,
+        "the time column": lambda spec: [f"{c.name}: {_time_form(c)}" for c in spec.order_by if spec.freq],
         "features": lambda spec: names(spec.features),
         "target": lambda spec: spec.targets or new.targets,  # models packed without data have none
         "scoring_only": lambda spec: spec.scoring_only,
@@ -31,6 +34,10 @@ def mismatch(old: Spec, new: Spec) -> Mismatch | None:
     }
     found = (Mismatch(what, fact(old), fact(new)) for what, fact in facts.items())
     return next((each for each in found if each.old != each.new), None)
+
+
+def _time_form(column: Column) -> str:
+    return "integers" if holds_integers(column) else " ".join(filter(None, [column.type, column.zone]))
 
 
 def functions_of(pack: Pack) -> object:

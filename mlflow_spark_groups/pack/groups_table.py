@@ -46,6 +46,9 @@ OPTIONAL = {  # a table has these only if some record does
     "parents": pa.list_(pa.int64()),  # the entries that the model is blended with
     "parent_weights": pa.list_(pa.float64()),
     "half_width": pa.float64(),  # of the prediction interval
+    "last_period": pa.int64(),  # of a forecaster's series, as a tick of columns/calendar.py
+    "scale": pa.float64(),  # that its MASE divides by
+    "volume": pa.float64(),  # the sum of its absolute values
 }
 
 

@@ -74,6 +74,7 @@ class Spec:
     select: str = ""  # the metric that the models were judged by, on held-out rows
     pool: list[float] = field(default_factory=list)  # k of the weight n / (n + k), for level 1 and on
     interval: float | None = None  # the coverage of the prediction intervals
+    freq: str = ""  # the step of the series, in a pack of forecasters
 
     @property
     def only_transforms(self) -> bool:

@@ -101,7 +101,9 @@ def _pixels(values: np.ndarray, limits: tuple[float, float], edges: tuple[int, i
     return np.concatenate([np.interp(piece, limits, edges).astype(np.float32) for piece in pieces])
 
 
-def _axis(label: str, limits: tuple[float, float], edges: tuple[int, int], least_step: float = 0) -> Axis:
+def round_axis(
+    label: str, limits: tuple[float, float], edges: tuple[int, int], least_step: float = 0
+) -> Axis:
     """An axis with about five ticks, at round numbers."""
     rough = (limits[1] - limits[0]) / 5
     steps = 10 ** np.floor(np.log10(rough)) * np.array([1, 2, 5, 10])
@@ -125,8 +127,8 @@ def _histogram(
             for i in np.flatnonzero(drawn)
         )
         paths.append((f"bar {status}", 1.0, "".join(bars)))
-    y_axis = _axis("groups", (0, totals.max()), (BOTTOM, TOP), least_step=1)
-    return Chart(f"Distribution of {metric}", note, _axis(metric, limits, (LEFT, RIGHT)), y_axis, paths)
+    y_axis = round_axis("groups", (0, totals.max()), (BOTTOM, TOP), least_step=1)
+    return Chart(f"Distribution of {metric}", note, round_axis(metric, limits, (LEFT, RIGHT)), y_axis, paths)
 
 
 def _scatter(
@@ -156,7 +158,7 @@ def _scatter(
     x_axis = Axis(
         "rows in the group (log scale)", ticks, np.interp(np.log10(ticks), (low, high), (LEFT, RIGHT))
     )
-    y_axis, legend = _axis(metric, limits, (BOTTOM, TOP)), (("line", "median"),) * ("L" in points)
+    y_axis, legend = round_axis(metric, limits, (BOTTOM, TOP)), (("line", "median"),) * ("L" in points)
     return Chart(
         f"{metric} against group size", "Darker dots hold more groups.", x_axis, y_axis, paths, legend
     )

@@ -67,7 +67,7 @@ class Ranking:
 
     def worst(self, count: int) -> np.ndarray:
         """Positions of the groups with the largest shares or, without shares, the worst headline metric."""
-        return _highest(self.badness, self.groups.is_group & ~np.isnan(self.badness), count)
+        return highest(self.badness, self.groups.is_group & ~np.isnan(self.badness), count)
 
     def parts_of(self, positions: np.ndarray) -> tuple[float, float]:
         """Some groups' share of the error, and of the rows that it was measured on."""
@@ -85,15 +85,15 @@ class Ranking:
         sizes = 10 ** np.arange(len(f"{np.nanmax(groups.rows, initial=1):.0f}"))
         scored, fallbacks = groups.is_group & ~np.isnan(self.loss), np.flatnonzero(~groups.is_group)
         rankings = [
-            _highest(self.badness, groups.is_group & (groups.status["rejected"] | groups.failing), count),
-            _highest(self.badness, groups.is_group, count),
-            _alternate([_highest(self.loss, scored & (groups.rows >= size), count) for size in sizes]),
+            highest(self.badness, groups.is_group & (groups.status["rejected"] | groups.failing), count),
+            highest(self.badness, groups.is_group, count),
+            _alternate([highest(self.loss, scored & (groups.rows >= size), count) for size in sizes]),
             fallbacks[np.argsort(groups.level[fallbacks], kind="stable")][:count],
         ]
         return _without_repeats(np.concatenate([failures, _alternate(rankings)]))[:count]
 
 
-def _highest(values: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
+def highest(values: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
     """Positions of the highest values under a mask, highest first. NaN comes last."""
     negated = np.nan_to_num(-values, copy=False, nan=np.inf)
     if among.sum() > count:

@@ -88,7 +88,8 @@ def _decode(
 
 def load(pack: Pack, number: int) -> Any:
     """A new copy of an entry's model, which the caller may change."""
-    return _decode(pack, entry_of(pack, number))[0]
+    entry = entry_of(pack, number)
+    return frameworks.named(entry.kind).library_model(_decode(pack, entry)[0])
 
 
 def _functions(pack: Pack, of_model: restoring.Classes) -> dict[str, Any]:

@@ -111,7 +111,8 @@ def _on_spark(pack: Pack, df: DataFrame, request: Request, added: dict[str, str]
 
 def needs_whole_groups(pack: Pack) -> bool:
     """Whether each model is to get all its group's rows at once, by default."""
-    return bool(pack.spec.has_predict or pack.spec.order_by or pack.spec.whole_groups)
+    spec = pack.spec
+    return bool(spec.has_predict or (spec.order_by and not spec.freq) or spec.whole_groups)
 
 
 def arrange(source: Source, df: DataFrame, whole: bool) -> DataFrame:

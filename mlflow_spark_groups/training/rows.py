@@ -95,7 +95,8 @@ class Rows:
         """Each group's rows in the order that `train` promises, and a fingerprint of each group."""
         hashes = np.zeros(len(self.table), np.uint64)
         keys = names(self.job.spec.keys[:depth])
-        for name in sorted(set(names(self.job.columns)) - set(keys)):
+        # The means that a forecaster's fallback is fitted on have none of the later keys.
+        for name in sorted(set(names(self.job.columns)).intersection(self.table.column_names) - set(keys)):
             hashes = mix(hashes + _bits(one_chunk(self.table[name])))
         table = self.table
         group = np.repeat(np.arange(len(self), dtype=np.uint64), self.sizes)
@@ -127,15 +128,15 @@ class Rows:
     def folds(self) -> list[Fold[Rows]]:
         split, folds = self.job.split, []
         for fold in range(split.count):
-            training = self._where(split.trains_on(self.fold_of_rows, fold))
-            held = self._where(self.fold_of_rows == fold)
+            training = self.where(split.trains_on(self.fold_of_rows, fold))
+            held = self.where(self.fold_of_rows == fold)
             # A fallback's fold is needed for its groups' rows, even if its sample has none of them.
             is_for_all = fold == split.count - 1 or FOLD in self.table.column_names
             if len(groups := np.flatnonzero((held.sizes > 0) | is_for_all)):
                 folds.append(Fold(groups, training.select(groups), held.select(groups)))
         return folds
 
-    def _where(self, chosen: np.ndarray) -> Rows:
+    def where(self, chosen: np.ndarray) -> Rows:
         return Rows(self.job, self.table.filter(chosen), np.diff(np.r_[0, np.cumsum(chosen)][self.starts]))
 
     @cached_property

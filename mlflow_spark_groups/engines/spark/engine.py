@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mlflow_spark_groups.columns.column import Column, is_number
 from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Marker, Result, Source, TaskLink
-from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, shipping, tasks
+from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, series, shipping, tasks
 from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
@@ -73,6 +73,19 @@ class SparkEngine:
     def distinct_keys(self, keys: list[Column]) -> list[pa.Array]:
         rows = self.df.select([dataframes.collectable_key(self.df, key) for key in keys]).distinct().collect()
         return [dataframes.collected_key([row[i] for row in rows], key) for i, key in enumerate(keys)]
+
+    def longest_series(self, keys: list[Column], time: str, count: int, periods: int) -> list[pa.Array]:
+        with plain_errors():
+            found = series.longest(self.df, [key.name for key in keys], time, count, periods)
+        if not found:
+            raise InputError(NO_ROWS)
+        return found
+
+    def means(self, keys: list[Column], time: str, target: str, features: list[str]) -> SparkEngine:
+        prefix = [key.name for key in keys]
+        engine = SparkEngine(series.means(self.df, prefix, time, target, features))
+        engine.read([*prefix, time, *features, target], prefix)
+        return engine
 
     def share(self, pack: Pack) -> Source:
         return pack_copies.for_executors(self.df.sparkSession, pack)
