@@ -151,7 +151,9 @@ def _learn(
         encoder.learn(
             model,
             entry,
-            list if entry.flat and is_guessed else partial(model_inputs.samples, model, key, spec, example),
+            list
+            if entry.tells_outputs and is_guessed
+            else partial(model_inputs.samples, model, key, spec, example),
         )
     except UntriedModelError as error:
         if not is_guessed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ def flatten(program: Program) -> Flat:
         code += (step.op, step.flag, len(step.sources), len(step.values), len(step.words), *step.sources)
         numbers.append(step.values)
         words += step.words
+    if head.link >= Link.NEAREST:
+        words.append(json.dumps(head.names))
     code[:HEADER] = (
         program.inputs,
         program.inputs + sum(step.width for step in program.steps),
@@ -106,9 +109,9 @@ def unflatten(flat: Flat, classes: Sequence[Any] = ()) -> Program:
     else:
         weights = 0 if header[LINK] == Link.SOURCES else len(sources)
         terms = numbers.take(len(base) * weights).reshape(len(base), weights)
-    head = Head(
-        sources, base, terms, Link(header[LINK]), tuple(classes), divisor, cutoff, slack, bool(float32)
-    )
+    link = Link(header[LINK])
+    names = tuple(json.loads(flat.words[-1])) if link >= Link.NEAREST else ()
+    head = Head(sources, base, terms, link, tuple(classes), divisor, cutoff, slack, bool(float32), names)
     return Program(header[INPUTS], tuple(steps), head)
 
 

@@ -48,7 +48,7 @@ def check_steps(code: np.ndarray, n_numbers: int, n_words: int) -> bool:
         sound &= 0 <= source < width
     weights = 0 if code[at.TREES] or link == Link.SOURCES else sources * scores
     sound &= 0 <= sources < len(code) - position and width == code[at.WIDTH] and 0 <= link <= Link.SOURCES
-    sound &= link != Link.SOURCES or sources == scores
+    sound &= (link != Link.SOURCES or sources == scores) and (link < Link.NEAREST or n_words == 1)
     return sound and scores > 0 and used + at.BASE + scores + weights <= n_numbers
 
 

@@ -140,6 +140,7 @@ class Head:
     # and absolute for trees. Rows that this could change are left to the model's own method.
     slack: float = 0.0
     float32: bool = False  # whether the scores are rounded to float32 after each tree
+    names: tuple[str, ...] = ()  # of the columns that `transform` gives, if the model names them
 
 
 @dataclass(frozen=True)

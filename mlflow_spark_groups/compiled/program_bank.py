@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from mlflow_spark_groups.columns.arrays import one_chunk
 from mlflow_spark_groups.compiled import kernels, layout, load_kernel
-from mlflow_spark_groups.compiled.input_matrix import Inputs, text_buffers
+from mlflow_spark_groups.compiled.input_matrix import REFUSED, Inputs, text_buffers
 from mlflow_spark_groups.compiled.program import Link, Method, Program
 from mlflow_spark_groups.errors import DamagedPackError, InputError
 
@@ -73,14 +73,9 @@ class Bank:
                 row[: len(members)] = [column_of[label] for label in members]
             first = code_at[:-1][self.compiled]
             link, scores = code[first + layout.LINK], code[first + layout.SCORES]
-            answers = np.where(
-                (scores == 1) & (link > Link.SHARES) & (link <= Link.VOTE) | (link == Link.LOGISTIC),
-                2,
-                scores,
-            )
-            answers[(link == Link.ISOLATION) | (link == Link.NEAREST)] = 1
+            answers = np.where((scores == 1) & (link > Link.SHARES) | (link == Link.LOGISTIC), 2, scores)
             expected = n_classes[label_set[self.compiled]] if classes else width
-            sound = (code[first + layout.INPUTS] == inputs) & (answers == expected)
+            sound = (code[first + layout.INPUTS] == inputs) & ((answers == expected) | (link > Link.VOTE))
             sound &= ((link >= Link.SHARES) & (link <= Link.VOTE)) == bool(classes)
 
             nodes_at = self._count_nodes(code, code_at)
@@ -96,14 +91,23 @@ class Bank:
                 sound.all() and load(code, code_at, numbers, numbers_at, words_at, nodes, nodes_at, scratch)
             ):
                 raise ValueError("positions out of range")
+            self._read_names(np.flatnonzero(self.compiled)[link >= Link.NEAREST], words, words_at)
         except InputError:
             raise
-        except (LookupError, ValueError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             raise DamagedPackError(
                 "A compiled model does not follow the pack format. Log it again."
             ) from error
         texts = (*text_buffers(words), words_at)
         self.arrays = (code, code_at, numbers, numbers_at, *texts, nodes, nodes_at, labels, label_set)
+
+    def _read_names(self, slots: np.ndarray, words: pa.Array, words_at: np.ndarray) -> None:
+        """Keep each distinct list of the names that `transform` gives. The first is for programs without any."""
+        self._name_lists, self._name_list = [list[str]()], np.zeros(len(self.compiled), np.int32)
+        if len(slots):
+            lists = words.take(words_at[slots + 1] - 1).dictionary_encode()
+            self._name_lists += (list(map(str, json.loads(text))) for text in lists.dictionary.to_pylist())
+            self._name_list[slots] = lists.indices.to_numpy() + 1
 
     def _count_nodes(self, code: np.ndarray, code_at: np.ndarray) -> np.ndarray:
         slots = np.flatnonzero(self.compiled)
@@ -118,12 +122,11 @@ class Bank:
         """A bank whose only slot holds this program."""
         columns = program_columns([layout.flatten(program)], [program.head.classes])
         table = pa.table(columns, schema=pa.schema(PROGRAM_FIELDS))
-        width = 1 if program.head.link in (Link.ISOLATION, Link.NEAREST) else len(program.head.base)
-        return cls(table, program.inputs, program.head.classes, width)
+        return cls(table, program.inputs, program.head.classes, len(program.head.base))
 
     @property
     def nbytes(self) -> int:
-        return self.compiled.nbytes + sum(array.nbytes for array in self.arrays)
+        return 5 * len(self.compiled) + sum(array.nbytes for array in self.arrays)
 
     def score(
         self,
@@ -134,17 +137,29 @@ class Bank:
         method: int,
         out: np.ndarray,
         status: np.ndarray,
+        names: Sequence[str] = (),
     ) -> None:
         """Score rows ``order[starts[i]:starts[i + 1]]`` with the program in ``slots[i]``.
 
         Positions are int64, and ``method`` is a `Method`. ``out`` is float64 and gets the method's values or, in
         one column, the position of a classifier's label. ``status`` is int8 and starts as zeros. The rows of a
-        program that lacks the method are refused.
+        program that lacks the method are refused. If the columns of ``out`` have ``names``, each program's go
+        to those of their own names, and the others are NaN.
         """
         # The rest of `order` is for other banks, whose programs are probably like these.
         groups = len(slots) * len(order) / max(int(starts[-1] - starts[0]), 1)
         score = kernels.for_work(1e-6 * (groups * self._visit + len(order) * self._row)).score
         score(self.arrays, tuple(inputs), order, starts, slots, int(method), out, status)
+        for number in np.unique(self._name_list[slots]).tolist() if names else ():
+            if (own := self._name_lists[number]) == list(names):
+                continue
+            rows = order[starts[0] : starts[-1]][np.repeat(self._name_list[slots] == number, np.diff(starts))]
+            column_of = {name: column for column, name in enumerate(names)}
+            if own and len(column_of.keys() & own) == len(own):
+                values, out[rows] = out[rows, : len(own)], np.nan
+                out[rows[:, None], [column_of[name] for name in own]] = values
+            else:
+                status[rows] = REFUSED
 
 
 def run(program: Program, inputs: Inputs, method: int, bank: Bank) -> tuple[np.ndarray, np.ndarray]:

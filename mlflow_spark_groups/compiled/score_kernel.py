@@ -194,8 +194,8 @@ def _score_groups(
             rows = min(len(sizes), starts[i + 1] - first)
             targets, status, span = window(order, first, rows), window(all_status, 0, rows), span_of(rows)
             is_readable = len(code) > 0 and has_method(code[at.LINK], method)
-            if is_readable and method == Method.TRANSFORM:
-                is_readable = code[at.SCORES] == out.shape[1]
+            if is_readable and (method == Method.TRANSFORM or code[at.LINK] < Link.SHARES):
+                is_readable = code[at.SCORES] <= out.shape[1]
             if is_readable:
                 for source in range(len(input_kinds)):
                     kinds[source] = input_kinds[source]

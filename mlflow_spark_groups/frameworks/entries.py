@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups import frameworks
-from mlflow_spark_groups.compiled.layout import Flat, flatten
-from mlflow_spark_groups.compiled.program import Builder, NotCompilable, Program
+from mlflow_spark_groups.compiled.layout import LINK, Flat, flatten
+from mlflow_spark_groups.compiled.program import METHODS, Builder, Link, NotCompilable, Program
 from mlflow_spark_groups.compiled.program_bank import PROGRAM_FIELDS, program_columns
+from mlflow_spark_groups.compiled.score_kernel import has_method
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.base import Table
 from mlflow_spark_groups.pack.code.pickling import Needs
@@ -27,6 +30,11 @@ class Entry(NamedTuple):
     classes: Sequence[Any]
     data: bytes | None  # None in a scoring-only pack
     not_compiled: str | None = None
+
+    @property
+    def tells_outputs(self) -> bool:
+        """Whether its program says what the model gives. That of a regressor or a classifier does."""
+        return self.flat is not None and self.flat.code[LINK] <= Link.VOTE
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +52,22 @@ def compile_model(model: Any, features: Sequence[str]) -> Program:
         table = Table(columns, tuple(features[i] for i in columns))
     else:
         raise NotCompilable(f"{type(model).__name__} names its columns otherwise")
-    return builder.finish(framework.compile(model, builder, table))
+    head = framework.compile(model, builder, table)
+    if head.link >= Link.NEAREST:
+        head = replace(head, names=tuple(output_names(model) or ()))
+    return builder.finish(head)
+
+
+def output_names(model: Any) -> list[str] | None:
+    """The names of the columns that a model's ``transform`` gives, if it tells."""
+    with suppress(AttributeError, ValueError):  # it, or a step of it, does not
+        return list(map(str, model.get_feature_names_out()))
+    return None
+
+
+def stands_for(flat: Flat, method: str) -> bool:
+    """Whether a program gives what this method of its model does."""
+    return method in METHODS and has_method(int(flat.code[LINK]), METHODS[method])
 
 
 def labels_of(model: Any) -> list[Any]:
@@ -67,14 +90,20 @@ def encode(
     *,
     scoring_only: bool = False,
     veto: str | None = None,
+    method: str = "",
 ) -> Entry:
-    """Compile a model unless ``veto`` gives a reason not to, and serialize what the program lacks."""
+    """Compile a model unless ``veto`` gives a reason not to, and serialize what the program lacks.
+
+    Given a ``method``, a program that does not stand for it is left out.
+    """
     framework, flat, reason = frameworks.of(model), None, veto
     classes = labels_of(model)
     if not veto or framework.self_scoring:
         try:
-            flat, reason = flatten(compile_model(model, features)), None
-            framework = framework.storage(model)
+            made = flatten(compile_model(model, features))
+            if method and not framework.self_scoring and not stands_for(made, method):
+                raise NotCompilable(f"the pack's method is {method}")
+            flat, reason, framework = made, None, framework.storage(model)
         except NotCompilable as error:
             reason = str(error)
         except Exception as error:  # most likely a release of the library that the compiler has not met

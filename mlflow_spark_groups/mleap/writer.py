@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlflow_spark_groups.compiled.program import Head, Link, NotCompilable, Trees
+from mlflow_spark_groups.compiled.program import Head, Link, NotCompilable, Op, Trees
 from mlflow_spark_groups.mleap.archive import attribute, check_size, zipped
 from mlflow_spark_groups.mleap.bundle import Bundle
 from mlflow_spark_groups.mleap.input_rules import refusals_of
@@ -31,6 +31,10 @@ class _Ports(NamedTuple):
 def write(bundle: Bundle) -> bytes:
     """The zip's bytes. Raises ``NotCompilable`` for what MLeap cannot express."""
     program = bundle.program
+    if program.head.link > Link.VOTE:
+        raise NotCompilable("it is neither a regressor nor a classifier")
+    if any(step.op == Op.DENSE for step in program.steps):
+        raise NotCompilable("it is a network, and MLeap has no regressor of that kind")
     if isinstance(program.head.terms, Trees):
         program = portable(program)
     head, nodes = program.head, Nodes(bundle.columns)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlflow_spark_groups import frameworks
+from mlflow_spark_groups.compiled.program import METHODS
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.traits import PROBA, TRANSFORM
 from mlflow_spark_groups.scoring.results import check_on_unknown
@@ -60,7 +61,7 @@ class Calling:
         """Why no model is compiled, if so."""
         if self.has_predict:
             return "the pack has a predict function"
-        return None if self.method in ("", "predict", PROBA) else f"the pack's method is {self.method}"
+        return None if self.method in ("", *METHODS) else f"the pack's method is {self.method}"
 
     def usual_method(self, model: object) -> str:
         """What is called if the user names no method."""

@@ -12,6 +12,7 @@ import pandas as pd
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.frameworks.bare_arrays import for_arrays, ignores_names
 from mlflow_spark_groups.frameworks.base import Framework
+from mlflow_spark_groups.frameworks.entries import output_names
 from mlflow_spark_groups.pack.traits import PREDICTION, TRANSFORM
 
 Answers = dict[str, np.ndarray]  # for each output, one value or one flat vector per row
@@ -72,7 +73,7 @@ class Predictor:
         count = _count(rows)  # before the model can change its frame
         result = self._call(rows, method)
         result = result.toarray() if hasattr(result, "toarray") else result
-        return _outputs(_by_name(self.model, result) if named and method == TRANSFORM else result, count)
+        return per_output(_by_name(self.model, result) if named and method == TRANSFORM else result, count)
 
     def point(
         self, rows: pd.DataFrame | np.ndarray, method: str, targets: Sequence[str]
@@ -81,7 +82,7 @@ class Predictor:
         count, result = len(rows), self._call(rows, method)
         if isinstance(result, pd.DataFrame | Mapping) and (chosen := point_outputs(result, targets)):
             result = {name: result[name] for name in chosen}
-        matrix = np.column_stack(list(_outputs(result, count).values()))
+        matrix = np.column_stack(list(per_output(result, count).values()))
         return matrix if matrix.shape[1] == len(targets) else None
 
     def _call(self, rows: pd.DataFrame | np.ndarray | dict[str, Any], method: str) -> Any:
@@ -98,14 +99,6 @@ def point_outputs(outputs: Iterable[Any], targets: Sequence[str]) -> list[Any]:
     choices = [targets, *([name] for name in POINT_NAMES if len(targets) == 1)]
     chosen: Sequence[str] = next((c for c in choices if all(name.lower() in by_name for name in c)), [])
     return [by_name[name.lower()] for name in chosen]
-
-
-def output_names(model: Any) -> list[str] | None:
-    """The names of the columns that a model's ``transform`` gives, if it tells."""
-    try:
-        return list(map(str, model.get_feature_names_out()))
-    except (AttributeError, ValueError):  # it, or a step of it, does not
-        return None
 
 
 def _by_name(model: Any, result: Any) -> Any:
@@ -126,7 +119,7 @@ def _count(rows: pd.DataFrame | np.ndarray | dict[str, Any]) -> int:
     return len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
 
 
-def _outputs(result: Any, rows: int) -> Answers:
+def per_output(result: Any, rows: int) -> Answers:
     if isinstance(result, tuple):
         result = {f"_{i}": part for i, part in enumerate(result)}
     parts = result if isinstance(result, Mapping) else {PREDICTION: result}

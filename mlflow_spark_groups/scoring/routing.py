@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,11 +18,12 @@ from mlflow_spark_groups.columns.names import locate
 from mlflow_spark_groups.columns.order import sortable
 from mlflow_spark_groups.columns.restored import Values
 from mlflow_spark_groups.compiled.input_matrix import REFUSED, Inputs
+from mlflow_spark_groups.compiled.program import METHODS, Method
 from mlflow_spark_groups.errors import GroupsError, InputError, ScoringError, UnknownGroupError, warn
 from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
-from mlflow_spark_groups.pack.traits import PROBA, TRANSFORM
-from mlflow_spark_groups.scoring import blending, model_loading, refusals, results
+from mlflow_spark_groups.pack.traits import PREDICTION, PROBA, TRANSFORM
+from mlflow_spark_groups.scoring import blending, model_loading, network_stacks, refusals, results
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
 from mlflow_spark_groups.scoring.predictor import Predictor
 from mlflow_spark_groups.scoring.results import Scores
@@ -115,6 +117,7 @@ class _Batch:
         """Each output's values, from each row's entry. Labels are given as positions in the pack's classes."""
         self.entries, self.method, self.outputs = entries, method, results.outputs_of(self.pack.spec, method)
         self.gives_labels = bool(self.pack.spec.classes) and method != PROBA
+        self._is_named = method == TRANSFORM and TRANSFORM in self.pack.spec.methods
         self.values = (
             [np.zeros(self.count)]
             if self.gives_labels
@@ -182,21 +185,34 @@ class _Batch:
         order, starts, entries = self._by_entry(rows, ROWS_PER_VISIT * pack.manifest.counts["entries"])
         blocks = pack.block_of(entries)
         slots, edges = entries - pack.block_starts[blocks], _runs(blocks)
-        touched, out = blocks[edges[:-1]].tolist(), self.values[0].reshape(count, -1)
+        touched, method = blocks[edges[:-1]].tolist(), METHODS.get(self.method, Method.PREDICT)
+        is_direct = len(self.values) == 1 and self.values[0].dtype == np.float64
+        width = sum(values[0].size for values in self.values)
+        out = self.values[0].reshape(count, -1) if is_direct else np.zeros((count, width))
+        named = names(self.outputs) if self._is_named and self.outputs[0].name != PREDICTION else ()
+        takes_numbers = all(values.dtype != object for values in self.values)
         pack.prefetch(dict.fromkeys(touched), programs_only=True)
         for block, first, end in zip(touched, edges[:-1].tolist(), edges[1:].tolist(), strict=True):
-            if (bank := pack.bank(block)).arrays:
+            if takes_numbers and (bank := pack.bank(block)).arrays:
                 bank.score(
                     kernel_inputs,
                     order,
                     starts[first : end + 1],
                     slots[first:end],
-                    self.method == PROBA,
+                    method,
                     out,
                     status,
+                    named,
                 )
             else:
                 status[order[starts[first] : starts[end]]] = REFUSED
+        if takes_numbers and not is_direct:
+            parts = np.split(
+                out, np.cumsum([values[0].size for values in self.values[:-1]], dtype=int), axis=1
+            )
+            self.values = [
+                part.reshape(v.shape).astype(v.dtype) for part, v in zip(parts, self.values, strict=True)
+            ]
         if not np.count_nonzero(status):
             return rows[:0]
         self.status = status
@@ -208,14 +224,28 @@ class _Batch:
         entries, self._sorted = self.entries[rows[starts[:-1]]], rows
         self._columns, self._stacked = self.columns.take(rows), dict[str, Any]()
         pack.prefetch(np.unique(pack.block_of(entries)).tolist(), programs_only=False)
-        for entry, start, end in zip(
-            entries.tolist(), starts[:-1].tolist(), starts[1:].tolist(), strict=True
-        ):
+        calls = np.column_stack([entries, starts[:-1], starts[1:]])
+        for entry, start, end in calls[self._run_stacks(entries, starts)].tolist():
             is_compiled = bool(pack.manifest.counts["compiled"]) and _is_compiled(pack, entry)
             if is_compiled and not model_loading.has_own_method(pack, entry):
                 self._stand_by_kernel(entry, slice(start, end))
             else:
                 self._run_model(entry, slice(start, end), is_compiled)
+
+    def _run_stacks(self, entries: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Score networks of one shape together, and tell which calls are left."""
+        left = np.ones(len(entries), bool)
+        if not self._columns.misfits:  # such columns are typed call by call
+            stacks = network_stacks.answers(self.pack, entries, starts, self._tensor_columns, self.method)
+            for calls, positions, answers in stacks:
+                with suppress(LookupError, ValueError):  # one by one, the group that is at fault gets named
+                    self._store(answers, (), self._sorted[positions])
+                    left[calls] = False
+        return left
+
+    def _tensor_columns(self) -> dict[str, Any]:
+        self._stacked = self._stacked or {n: stacked(self._columns.arrays[n], n) for n in self._shown}
+        return self._stacked
 
     def _calls(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows in the order in which models get them, and where each call starts."""
@@ -286,9 +316,8 @@ class _Batch:
         """Score these rows in one call. False if the model refuses them and that is to give nulls."""
         rows, answers = self._sorted[span], None
         try:
-            is_named = self.method == TRANSFORM and TRANSFORM in self.pack.spec.methods
-            answers = predictor(self._input(entry, predictor, span), self.method, is_named)
-            answers = results.with_absent(answers, self.outputs, len(rows)) if is_named else answers
+            answers = predictor(self._input(entry, predictor, span), self.method, self._is_named)
+            answers = results.with_absent(answers, self.outputs, len(rows)) if self._is_named else answers
             self._store(answers, predictor.classes, rows)
         except Exception as error:
             is_refusal = answers is None and refusals.is_refusal(error) and not self._lacks_method(entry)
@@ -317,8 +346,7 @@ class _Batch:
         ):
             return matrix[:, span].copy().T
         if predictor.takes_columns:
-            self._stacked = self._stacked or {n: stacked(self._columns.arrays[n], n) for n in self._shown}
-            given = {name: values[span] for name, values in self._stacked.items()}
+            given = {name: values[span] for name, values in self._tensor_columns().items()}
             return given | self._columns.narrowed(given, span, ())
         return self._columns.frame(self._shown, span, widened)
 

@@ -17,13 +17,13 @@ from mlflow_spark_groups.columns.column import Column, names
 from mlflow_spark_groups.compiled import layout
 from mlflow_spark_groups.errors import InputError, UnusableModelError
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.frameworks.entries import Entry
+from mlflow_spark_groups.frameworks.entries import Entry, output_names
 from mlflow_spark_groups.frameworks.verification import disagreement
 from mlflow_spark_groups.pack.code.pickling import Needs
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.traits import PREDICTION, PROBA, TRANSFORM, Dependence, Traits
 from mlflow_spark_groups.scoring.calling import Calling
-from mlflow_spark_groups.scoring.predictor import Answers, Predictor, output_names
+from mlflow_spark_groups.scoring.predictor import Answers, Predictor
 from mlflow_spark_groups.training.row_dependence import dependence_of, later_rows
 
 COMPILED_FORM, FAST_FIT = "compiled form", "fast fit"
@@ -74,7 +74,10 @@ class Encoder:
         return self.calling.usual_method(model) if self.calling.method in ("", PROBA) else self.calling.method
 
     def encode(self, model: object) -> Entry:
-        entry = entries.encode(model, self.spec.program_inputs, self.needs, veto=self.not_compiled)
+        method = "" if self.calling.method in ("predict", PROBA) else self.calling.method
+        entry = entries.encode(
+            model, self.spec.program_inputs, self.needs, veto=self.not_compiled, method=method
+        )
         if self.calling.scoring_only and entry.not_compiled:
             raise entries.must_compile(entry.not_compiled)
         return entry._replace(classes=()) if self.calling.has_predict else entry
@@ -99,24 +102,25 @@ class Encoder:
         methods = self._methods(model, entry)
         is_due |= TRANSFORM in methods and not self._knows_names(model)
         found = Traits(classes=frozenset(entry.classes), method=method)
-        if entry.flat:
-            width = int(entry.flat.code[layout.SCORES])
+        if entry.flat and is_due:
+            reason = disagreement(model, entry, self.spec.program_inputs, next(iter(samples()), None))
+            if reason:
+                raise FailedCheck(COMPILED_FORM, reason)
+        width = int(entry.flat.code[layout.SCORES]) if entry.flat else 0
+        if entry.tells_outputs:
             output = Column(PREDICTION, "double", width=width if width > 1 else None)
             found = found if entry.classes else replace(found, outputs=(output,))
-            if is_due and (
-                reason := disagreement(model, entry, self.spec.program_inputs, next(iter(samples()), None))
-            ):
-                raise FailedCheck(COMPILED_FORM, reason)
         else:
+            shows = {("scores", width)} if entry.flat else shows
             is_due |= not shows <= self._shown or not (self.traits.outputs or self.traits.classes)
             # The width of a method such as `transform` may vary by group.
-            if is_due or (shows and self.calling.method not in ("", "predict", PROBA)):
-                tried = self._try(model, samples(), thorough=is_due)
+            if is_due or (shows and not entry.flat and self.calling.method not in ("", "predict", PROBA)):
+                tried = self._try(model, samples(), thorough=is_due and not entry.flat)
                 found |= replace(tried, outputs=()) if entry.classes else tried
-                self._shown |= shows
         if methods and (is_due or not self.traits.methods):
             found |= Traits(methods=self._outputs_of(model, methods, samples()))
         self.traits |= found
+        self._shown |= shows  # only now, so that the next model like a refused one is tried too
 
     def _methods(self, model: object, entry: Entry) -> list[str]:
         """The methods that scoring may choose from, for a model that neither classifies nor regresses."""
@@ -125,6 +129,8 @@ class Encoder:
         if not hasattr(model, "__sklearn_tags__"):
             return [TRANSFORM] if self.method(model) == TRANSFORM and self._is_named else []
         found = [name for name in _METHODS if hasattr(model, name) and (name != TRANSFORM or self._is_named)]
+        if self.calling.scoring_only and entry.flat:
+            found = [name for name in found if entries.stands_for(entry.flat, name)]
         return [] if found == ["predict"] or is_regressor(model) else found
 
     @property

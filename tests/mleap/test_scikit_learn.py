@@ -10,6 +10,7 @@ from sklearn import ensemble, linear_model, preprocessing, tree
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from xgboost import XGBClassifier, XGBRegressor
 
@@ -191,6 +192,8 @@ def test_a_model_fitted_on_an_array_needs_features(tmp_path):
     [
         (KNeighborsRegressor(), NUMBERS, "y", "KNeighborsRegressor has no compiled form"),
         (make_pipeline(preprocessing.Normalizer(), linear_model.Ridge()), NUMBERS, "y", "Normalizer"),
+        (MLPRegressor(activation="identity", max_iter=1), NUMBERS, "y", "it is a network"),
+        (preprocessing.StandardScaler(), NUMBERS, "y", "neither a regressor"),
         (linear_model.Ridge(), NUMBERS, ["y", "high"], "2 values a row"),
         (linear_model.SGDClassifier("log_loss"), NUMBERS, "word", "one-vs-rest"),
         (

@@ -16,9 +16,11 @@ from mlflow_spark_groups.frameworks.known_attributes import require_known
 from mlflow_spark_groups.frameworks.sklearn import (
     gradient_boosting,
     linear,
+    networks,
     null_spellings,
     serialization,
     trees,
+    unsupervised,
 )
 from mlflow_spark_groups.frameworks.sklearn.step_inputs import check_fit
 from mlflow_spark_groups.frameworks.sklearn.transformers import compile_transformers
@@ -26,7 +28,7 @@ from mlflow_spark_groups.frameworks.wrappers import first_reader
 from mlflow_spark_groups.pack.code.pickling import Needs
 from mlflow_spark_groups.pack.old import histograms
 
-HEADS = {**linear.HEADS, **trees.HEADS, **gradient_boosting.HEADS}
+HEADS = {**linear.HEADS, **trees.HEADS, **gradient_boosting.HEADS, **networks.HEADS, **unsupervised.HEADS}
 SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
 
 
