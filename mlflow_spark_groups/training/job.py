@@ -218,6 +218,14 @@ def _check_measuring(
     if any(uses.values()) and not (options.holds_out and roles["target"]):
         use = next(use for use, is_asked in uses.items() if is_asked)
         raise InputError(f"{use} on held-out rows. Pass a target and test_size, such as 0.2, or cv.")
+    if (
+        options.test_size
+        and not roles["target"]
+        and not all(map(estimators.is_function, candidates.values()))
+    ):
+        raise InputError(
+            "test_size holds rows out for metrics, and those need a target. Leave out test_size."
+        )
     if isinstance(options.test_size, float) and options.test_size * (options.cv or 1) > 1:
         raise InputError(
             f"cv={options.cv} windows of test_size={options.test_size} are more than all the rows. Lower one of them."

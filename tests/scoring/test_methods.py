@@ -90,6 +90,11 @@ def test_an_estimator_that_needs_a_target_is_refused_without_one(estimator):
         trained(DF, estimator, target=None)
 
 
+def test_no_rows_are_held_out_where_nothing_can_be_measured():
+    with pytest.raises(InputError, match="Leave out test_size"):
+        trained(DF, KMeans(2), target=None, test_size=0.2)
+
+
 def test_a_model_that_cannot_score_new_rows_is_refused():
     with pytest.raises(InputError, match="DBSCAN has no method 'predict'"):
         trained(DF, DBSCAN(), target=None)

@@ -22,12 +22,6 @@ def is_plain(estimator: Any, *unsupported: str) -> bool:
     )
 
 
-def copy_with(estimator: Any, **attributes: Any) -> Any:
-    copy = object.__new__(type(estimator))
-    copy.__dict__ = vars(estimator) | attributes
-    return copy
-
-
 def finite(values: np.ndarray, dtype: type) -> np.ndarray:
     with np.errstate(all="ignore"):
         converted: np.ndarray = np.ascontiguousarray(values, dtype)

@@ -23,12 +23,11 @@ from mlflow_spark_groups.frameworks.known_attributes import require_known
 from mlflow_spark_groups.training.learners.fast.ensembles import (
     CACHED_DRAWS,
     FirstDraw,
-    copy_with,
     encode_labels,
     finite,
     is_plain,
 )
-from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
+from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner, copy_with
 
 _FORESTS = (RandomForestRegressor, RandomForestClassifier, ExtraTreesRegressor, ExtraTreesClassifier)
 _CRITERIA = ("squared_error", "absolute_error", "friedman_mse", "gini", "entropy", "log_loss")

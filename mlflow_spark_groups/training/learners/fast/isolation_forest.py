@@ -13,8 +13,8 @@ import numpy as np
 from sklearn.ensemble import IsolationForest
 
 from mlflow_spark_groups.frameworks.known_attributes import require_known, require_names
-from mlflow_spark_groups.training.learners.fast.ensembles import CACHED_DRAWS, FirstDraw, copy_with, finite
-from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
+from mlflow_spark_groups.training.learners.fast.ensembles import CACHED_DRAWS, FirstDraw, finite
+from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner, copy_with
 
 _PARAMETERS = """
     bootstrap bootstrap_features contamination estimator max_features max_samples n_estimators n_jobs oob_score

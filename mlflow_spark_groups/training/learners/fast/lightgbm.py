@@ -12,8 +12,8 @@ import numpy as np
 
 from mlflow_spark_groups.frameworks.known_attributes import known_names, require_known, require_names
 from mlflow_spark_groups.internals.boosters import with_aliases
-from mlflow_spark_groups.training.learners.fast.ensembles import copy_with, encode_labels
-from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
+from mlflow_spark_groups.training.learners.fast.ensembles import encode_labels
+from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner, copy_with
 
 # LightGBM's Python code acts on these. It hands every other parameter on as it is.
 _UNSUPPORTED = ("early_stopping_round", "categorical_feature", "machines", "objective", "boosting")

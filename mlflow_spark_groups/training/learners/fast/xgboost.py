@@ -12,8 +12,8 @@ import numpy as np
 
 from mlflow_spark_groups.frameworks.known_attributes import require_known
 from mlflow_spark_groups.internals.boosters import update_xgboost
-from mlflow_spark_groups.training.learners.fast.ensembles import copy_with, is_plain
-from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner
+from mlflow_spark_groups.training.learners.fast.ensembles import is_plain
+from mlflow_spark_groups.training.learners.fast.shortcut import ShortcutLearner, copy_with
 
 
 def knows(estimator: Any) -> bool:
