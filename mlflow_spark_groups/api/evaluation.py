@@ -201,6 +201,7 @@ def _account_for_rows(trial: Trial, overall: dict[str, Any], unanswered: dict[st
 def _facts(trial: Trial, **models: Any) -> dict[str, str]:
     facts = {role: uri_of(model) for role, model in models.items()}
     facts |= {"target": ", ".join(trial.targets), "weight": trial.weight or ""}
+    facts["averaged over groups"] = ", ".join(trial.of_whole_groups)
     return {name: text for name, text in facts.items() if text}
 
 

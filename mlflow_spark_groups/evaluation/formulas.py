@@ -108,7 +108,7 @@ def _finish(name: str, totals: Totals) -> np.ndarray:
     total, weight = totals[_total(name)], totals["weight"]
     if name == "r2":
         values = np.where(totals["spread"] > 0, 1 - total / totals["spread"], total == 0)
-        values = np.where((totals["count"] < 2) | np.isnan(total), np.nan, values)
+        values = np.where((totals["count"] < 2) | np.isnan(total + totals["spread"]), np.nan, values)
     elif name == "wape":
         values = _ratio(total, totals["volume"])
     else:

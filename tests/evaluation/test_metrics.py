@@ -99,6 +99,12 @@ def test_metrics_that_cannot_be_measured_are_refused(metrics, select, message):
         Metrics.parse(metrics, select, False)
 
 
+def test_an_undefined_metric_is_nan():
+    found = Predictions(np.array([np.inf, 1, 0, 0, 0, 0]), np.array([1, 1, 0, 0, 0, 1]), False, [2] * 3, None)
+    scores = Metrics.parse("wape", None, False).measure(found, None)
+    np.testing.assert_equal([scores["r2"], scores["wape"]], [[np.nan, 1, 0], [np.nan, 0, np.nan]])
+
+
 def test_a_selected_function_is_a_named_loss_that_gates_can_use():
     assert Metrics.parse(None, oracle.max_error, False).select_for(False) == "max_error"
     assert Metrics.parse(None, lambda y, p: 0, False).names[-1] == "loss"
