@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlflow_spark_groups.evaluation.standing import GLOBAL, NAIVE, Standing
+from mlflow_spark_groups.evaluation.standing import NAIVE, Standing
 from mlflow_spark_groups.report.summary import TRAIN, Groups, losses
 from mlflow_spark_groups.report.text import number, percent
 
@@ -17,9 +17,7 @@ class Finding(NamedTuple):
 
 
 def findings(groups: Groups, facts: Mapping[str, str], interval: float | None) -> Iterator[Finding]:
-    # Only the job's `select` is measured for the global model, and a merged pack may have another headline.
-    is_compared = GLOBAL + groups.headline in groups.metrics
-    if is_compared and (standing := Standing.of(groups.table, len(groups.keys), groups.headline)):
+    if standing := Standing.of(groups.table, len(groups.keys), groups.headline):
         yield _own_models(standing)
         if standing.pooled is not None:
             yield _blend(standing, standing.pooled)
