@@ -66,7 +66,7 @@ def for_work(seconds: float) -> Kernels:
     total = _Process.uncompiled_seconds + seconds
     if total > WORTH_COMPILING or (total > WORTH_READING and _marker().exists()):
         # While another process compiles, small work goes on.
-        _Process.compiled = _build(wait=seconds > WORTH_COMPILING)
+        _Process.compiled = _build(wait=seconds > WORTH_COMPILING) or _Process.compiled
     return _Process.compiled or UNCOMPILED
 
 

@@ -5,15 +5,19 @@ from functools import cache
 
 import numpy as np
 import pytest
+from scipy.special import expit
+from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from mlflow_spark_groups.compiled.input_matrix import REFUSED
-from mlflow_spark_groups.compiled.program_bank import Bank
+from mlflow_spark_groups.compiled.input_matrix import REFUSED, read_columns
+from mlflow_spark_groups.compiled.program import Builder, Head, Link, Method, Op
+from mlflow_spark_groups.compiled.program_bank import Bank, run
 from mlflow_spark_groups.errors import DamagedPackError
 from mlflow_spark_groups.frameworks import entries
 from tests.compiled import oracle
@@ -117,3 +121,29 @@ def test_a_damaged_program_is_refused_or_harmless(slot):
             assert proba or np.isin(out, range(len(CLASSES))).all()
         outcomes.add("scored")
     assert outcomes == {"refused", "scored"}
+
+
+@pytest.mark.parametrize(("op", "own", "floor"), [(Op.TANH, np.tanh, 0), (Op.SIGMOID, expit, 1e-15)])
+def test_activations_from_tiny_values_to_huge(op, own, floor):
+    sizes = np.r_[0, np.logspace(-200, 200, 400), np.linspace(0, 45, 2000), np.inf, np.nan]
+    x, builder = np.r_[sizes, -sizes], Builder(1)
+    program = builder.finish(Head(builder.add(op, [0]), np.zeros(1), np.zeros((1, 0)), Link.SOURCES))
+    found, _ = run(program, read_columns([x], len(x)), Method.TRANSFORM, Bank.of(program))
+    np.testing.assert_allclose(found[:, 0], own(x), rtol=2e-15, atol=floor)
+
+
+@pytest.mark.parametrize(
+    "model", [MLPRegressor(hidden_layer_sizes=3, max_iter=1), KMeans(2), StandardScaler()]
+)
+def test_other_damaged_programs_are_refused_or_harmless(model):
+    rows, rng, refused = oracle.numbers(0, rows=6), np.random.default_rng(0), 0
+    entry = entries.encode(model.fit(rows, rows.a), list(rows), set())
+    for _ in range(200):
+        try:
+            bank = Bank(entries.to_table([entry._replace(flat=damage(entry.flat, rng))]), 4, [])
+        except DamagedPackError:
+            refused += 1
+            continue
+        for method in Method:
+            oracle.run_bank(bank, rows, 1, method)
+    assert 0 < refused < 200

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mlflow_spark_groups.columns.arrays import positions
-from mlflow_spark_groups.compiled.layout import TREES, Flat, trees_of
+from mlflow_spark_groups.compiled.layout import HEAD_NUMBERS, TREES, Flat, trees_of
 from mlflow_spark_groups.compiled.program import Trees
 from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.code.pickling import Needs
@@ -51,7 +51,9 @@ def dump(model: Any, flat: Flat, needs: Needs) -> bytes:
     sources: dict[int, int] = {}
     for i in () if statistics is None else node_at:
         sources[i], sources[i + 1] = _SOURCES[arrays[i].dtype], VALUES
-    find = cache(flat.numbers[:_LARGEST_SEARCH].tobytes().find)  # every tree has the same few small arrays
+    # No array of a model is among its trees' numbers, which are most of a program's.
+    searched = flat.numbers[: flat.code[HEAD_NUMBERS]] if flat.code[TREES] else flat.numbers
+    find = cache(searched[:_LARGEST_SEARCH].tobytes().find)  # every tree has the same few small arrays
     ends, table, literals = [0] * (WIDE_NODES + 1), [], []
     for i, buffer in enumerate(buffers):
         raw, source = buffer.raw(), sources.get(i, LITERAL)
