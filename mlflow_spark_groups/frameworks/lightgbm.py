@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from mlflow_spark_groups.internals.boosters import with_aliases
 if TYPE_CHECKING:
     from lightgbm import Booster
 
+Fields = dict[str, list[str]]
 CLASSES = ("LGBMRegressor", "LGBMClassifier", "LGBMRanker", "Booster")
 # What predict gives for an objective, unless the model is an LGBMClassifier.
 LINKS = {
@@ -46,23 +48,28 @@ def _booster(model: Any) -> Booster:
     return getattr(model, "_Booster", model)
 
 
-def _lines(text: str, field: str) -> list[str]:
-    return re.findall(f"\n{field}=(.*)", text)
+def _fields(text: str) -> Fields:
+    """The lines of LightGBM's text format by their names, each without its name."""
+    fields = defaultdict(list)
+    for line in filter(None, text.split("\n")[1:]):
+        name, _, value = line.partition("=")
+        fields[name].append(value)
+    return fields
 
 
-def _values(text: str, field: str, dtype: type) -> np.ndarray:
+def _values(lines: list[str], dtype: type) -> np.ndarray:
     """One field of all the trees, end to end."""
-    return np.fromstring(" ".join(_lines(text, field)).strip(), dtype, sep=" ")
+    return np.fromstring(" ".join(lines).strip(), dtype, sep=" ")
 
 
 def _printed(values: list[float]) -> bytes:
     return (b"%.17g " * len(values) % tuple(values))[:-1]
 
 
-def _category_sets(text: str, chosen: np.ndarray, tree_of_split: np.ndarray) -> list[np.ndarray]:
+def _category_sets(fields: Fields, chosen: np.ndarray, tree_of_split: np.ndarray) -> list[np.ndarray]:
     """The set of each categorical split, given its number in its tree and the tree's."""
     bounds, words = (
-        [np.array(line.split(), np.int64) for line in _lines(text, field)]
+        [np.array(line.split(), np.int64) for line in fields[field]]
         for field in ("cat_boundaries", "cat_threshold")
     )
     ranks = np.unique(tree_of_split, return_inverse=True)[
@@ -74,17 +81,17 @@ def _category_sets(text: str, chosen: np.ndarray, tree_of_split: np.ndarray) -> 
     ]
 
 
-def _trees(text: str, scores: int) -> Trees:
-    """Read LightGBM's text format. A tree's splits come first, then its leaves."""
-    n_splits = _values(text, "num_leaves", np.int64) - 1
-    decision = _values(text, "decision_type", np.int64)
+def _trees(fields: Fields, scores: int) -> Trees:
+    """A tree's splits come first, then its leaves."""
+    n_splits = _values(fields["num_leaves"], np.int64) - 1
+    decision = _values(fields["decision_type"], np.int64)
     if not len(n_splits):
         raise NotCompilable("the LightGBM model has no trees")
-    if "\nis_linear=1" in text:
+    if "1" in fields["is_linear"]:
         raise NotCompilable("the LightGBM model has linear_tree=True")
     if (decision & _ZERO_IS_MISSING).any():
         raise NotCompilable("the LightGBM model has zero_as_missing=True")
-    require_names("the LightGBM model", re.findall(r"\n(\w+)", text), set(_FIELDS))
+    require_names("the LightGBM model", fields, set(_FIELDS))
     if decision.max(initial=0) >= 2 * _NAN_IS_MISSING:
         raise NotCompilable("the LightGBM model has a kind of split that the compiler does not know")
     sizes, tree_of_split = 2 * n_splits + 1, np.repeat(np.arange(len(n_splits)), n_splits)
@@ -96,20 +103,20 @@ def _trees(text: str, scores: int) -> Trees:
         return spread
 
     def children(field: str) -> np.ndarray:
-        child = _values(text, field, np.int64)
+        child = _values(fields[field], np.int64)
         return per_node(np.where(child < 0, n_splits[tree_of_split] + ~child, child))
 
-    threshold = _values(text, "threshold", np.float64)
+    threshold = _values(fields["threshold"], np.float64)
     by_category = decision & _CATEGORICAL > 0
-    sets = _category_sets(text, threshold[by_category], tree_of_split[by_category])
+    sets = _category_sets(fields, threshold[by_category], tree_of_split[by_category])
     missing_left = np.where(decision & _NAN_IS_MISSING, decision & _DEFAULT_LEFT > 0, threshold >= 0)
     near_zero = np.where(threshold < 0, np.nextafter(-_ZERO, -1), _ZERO)
     values = np.zeros((len(is_split), 1))
-    values[~is_split, 0] = _values(text, "leaf_value", np.float64)
+    values[~is_split, 0] = _values(fields["leaf_value"], np.float64)
     return Trees(
         sizes,
         outputs=np.arange(len(sizes)) % scores,
-        feature=per_node(_values(text, "split_feature", np.int64)),
+        feature=per_node(_values(fields["split_feature"], np.int64)),
         threshold=per_node(np.where(np.abs(threshold) <= _ZERO, near_zero, threshold)),
         left=children("left_child"),
         right=children("right_child"),
@@ -135,7 +142,8 @@ def _categories(booster: Booster, text: str) -> dict[int, Sequence[Any]]:
     listed = re.search(r"\n\[categorical_feature: ([\d,]+)\]", text)
     features = sorted(map(int, listed[1].split(","))) if listed else []
     longest = max((len(values) for values in lists if not all(isinstance(v, str) for v in values)), default=0)
-    others = [info for i, info in enumerate(_lines(text, "feature_infos")[0].split()) if i not in features]
+    extents = _fields(text[: text.index("\n\n")])["feature_infos"][0].split()
+    others = [info for i, info in enumerate(extents) if i not in features]
     if len(features) != len(lists) or (longest and any(_could_be_codes(info, longest) for info in others)):
         raise NotCompilable("the LightGBM model does not record which of its columns were pandas categories")
     return dict(zip(features, lists, strict=True))
@@ -193,12 +201,13 @@ class LightGBM(BoosterFramework):
         text = saved_state(booster)["_handle"]
         if 0 < booster.best_iteration < booster.current_iteration():
             text = booster.model_to_string()  # up to the best iteration, as predict does
-        header, body = text[: text.index("\n\n")], text[: text.index("\nend of trees")]
+        body = text[: text.index("\nend of trees")]
+        fields = _fields(body)
         require_known(booster)
         # LightGBM saves the parameters of training, whose whole effect is in the trees, and not those of predict.
         saved = tuple(re.findall(r"\n\[(\w+):", text[len(body) :]))
         require_names(name, vars(model).keys() - known_names(model), with_aliases(saved))
-        objective, *options = (_lines(header, "objective") or ["custom"])[0].split()
+        objective, *options = (fields["objective"] or ["custom"])[0].split()
         classes = tuple(model.classes_.tolist()) if name == "LGBMClassifier" else ()
         link = (_CLASSIFIER_LINKS if classes else LINKS).get(objective)
         if link is None or not all(option.startswith(("sigmoid:", "num_class:")) for option in options):
@@ -206,7 +215,7 @@ class LightGBM(BoosterFramework):
         scores = booster.num_model_per_iteration()
         if classes and len(classes) != (2 if link == Link.LOGISTIC else scores):
             raise NotCompilable(f"{name} saw {len(classes)} of the classes that its objective expects")
-        trees = _trees(body, scores)
+        trees = _trees(fields, scores)
         if booster.pandas_categorical is None and Form.FLOATS not in table.form and table.names is None:
             # It rounds an array of integers to float32. From 2^24 up that matters, and this overflows.
             builder.require(builder.add(Op.MULTIPLY, columns, 2.0**1000), Require.NOT_INFINITE)
@@ -220,7 +229,7 @@ class LightGBM(BoosterFramework):
             trees,
             link,
             classes,
-            divisor=(len(trees.sizes) // scores if "\naverage_output" in header else 1) / slope,
+            divisor=(len(trees.sizes) // scores if "average_output" in fields else 1) / slope,
             slack=1e-14 if classes else 0.0,  # it compares probabilities, which tie sooner than scores
         )
 

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,19 @@ def knows(estimator: Any) -> bool:
 
 
 class Learner(ShortcutLearner):
+    @cached_property
+    def _names(self) -> list[str]:
+        template = self.template  # the attributes that `shortcut` does not set are copied to every group
+        require_names(
+            "LightGBM", vars(template).keys() - template._other_params.keys(), known_names(template)
+        )
+        require_known(template.booster_)
+        return template.booster_.feature_name()
+
     def shortcut(self, X: np.ndarray, y: np.ndarray) -> object:
         from lightgbm import Booster, Dataset
 
         template, first, fitted = self.template, self.template.booster_, dict[str, Any]()
-        # The attributes that are not set here are copied to every group.
-        require_names(
-            "LightGBM", vars(template).keys() - template._other_params.keys(), known_names(template)
-        )
-        require_known(first)
         if hasattr(template, "classes_"):
             classes, y = encode_labels(y)
             if len(classes) != template.n_classes_:  # the parameters depend on it
@@ -52,7 +57,7 @@ class Learner(ShortcutLearner):
             X = X.astype(np.result_type(X, np.float32), copy=False)
         if len(y) < 2 or y.dtype.kind not in "fiub" or not np.isfinite(y).all():
             return None
-        dataset = Dataset(X, y, feature_name=first.feature_name(), params=first.params)
+        dataset = Dataset(X, y, feature_name=self._names, params=first.params)
         booster = Booster(first.params, dataset)
         no_split = [booster.update() for _ in range(first.params["num_iterations"])]
         if no_split[0] or booster.num_model_per_iteration() > 1 or first.params["boosting_type"] == "rf":
