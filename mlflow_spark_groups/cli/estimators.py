@@ -8,6 +8,7 @@ from typing import Any
 
 from mlflow_spark_groups.errors import InputError
 
+DEFAULT = "RandomForestRegressor"
 _EXAMPLES = "such as 'Ridge(alpha=2)', 'lightgbm.LGBMRegressor' or 'my_module.pipeline'"
 
 
@@ -32,6 +33,18 @@ def build_estimator(text: str) -> Any:
         return found.set_params(**params) if params else found
     except (TypeError, ValueError) as error:
         raise InputError(f"Cannot build {text!r}: {error}. Correct its parameters.") from error
+
+
+def with_encoder(forest: Any, text: list[str]) -> Any:
+    """The default estimator, behind a step that numbers the values of these columns, if there are any."""
+    from sklearn.compose import make_column_transformer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OrdinalEncoder
+
+    # A forest takes missing values, which an unseen one thus becomes.
+    encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=float("nan"))
+    step = make_column_transformer((encoder, text), remainder="passthrough", verbose_feature_names_out=False)
+    return make_pipeline(step, forest) if text else forest
 
 
 def _find(name: str) -> Any:

@@ -67,12 +67,16 @@ def predict(model: str, data: str, output: str | None, csv_format: CsvFormat, **
 
 
 def _spread(name: str, column: pa.ChunkedArray, labels: Sequence[object]) -> dict[str, pa.ChunkedArray]:
-    """A column of vectors as a column per element, named after its class or target where it has one."""
+    """Named outputs, or vectors, as a column each. An element is named after its class or target, if it has one."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     if not pa.types.is_nested(column.type):
         return {name: column}
+    if pa.types.is_struct(column.type):
+        fields = zip(column.type, column.flatten(), strict=True)
+        parts = (_spread(f"{name}_{field.name}", values, ()) for field, values in fields)
+        return {heading: values for part in parts for heading, values in part.items()}
     width = pc.max(pc.list_value_length(column)).as_py() or 0
     suffixes = labels if len(labels) == width else range(width)
     return {f"{name}_{suffix}": pc.list_element(column, i) for i, suffix in enumerate(suffixes)}

@@ -10,7 +10,6 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -53,11 +52,11 @@ def dump(model: Any, flat: Flat, needs: Needs) -> bytes:
         sources[i], sources[i + 1] = _SOURCES[arrays[i].dtype], VALUES
     # No array of a model is among its trees' numbers, which are most of a program's.
     searched = flat.numbers[: flat.code[HEAD_NUMBERS]] if flat.code[TREES] else flat.numbers
-    find = cache(searched[:_LARGEST_SEARCH].tobytes().find)  # every tree has the same few small arrays
+    numbers = searched[:_LARGEST_SEARCH].tobytes()
     ends, table, literals = [0] * (WIDE_NODES + 1), [], []
     for i, buffer in enumerate(buffers):
         raw, source = buffer.raw(), sources.get(i, LITERAL)
-        if source == LITERAL and (start := find(bytes(raw))) >= 0:
+        if source == LITERAL and (start := numbers.find(raw)) >= 0:
             table.append(_BUFFER.pack(NUMBERS, start, len(raw)))
             continue
         table.append(_BUFFER.pack(source, ends[source], len(raw)))
