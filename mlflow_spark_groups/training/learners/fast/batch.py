@@ -100,8 +100,8 @@ class BatchLearner(array_fit.Learner):
         if self._batch_fitter is None:
             self._batch_fitter = fast.find("Fitter", self.estimator)(clone(self.estimator), self)
         fitter = self._batch_fitter
-        # Starting costs two fits, for a template and a check, so wait until as much would be saved.
-        if self._groups_seen * fitter.saved_fits * shortcut.SAVING < 2 * self._fit_seconds:
+        # The first check costs a fit, so wait until as much would be saved.
+        if self._groups_seen * fitter.saved_fits * shortcut.SAVING < self._fit_seconds:
             return []
         pieces, singles = [], dict[int, Any]()
         for run, stack in stacks_of(rows, self.features):
