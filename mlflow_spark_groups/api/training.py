@@ -30,7 +30,7 @@ from mlflow_spark_groups.evaluation.metrics import MetricFunction, MetricsOption
 from mlflow_spark_groups.flavor import saving
 from mlflow_spark_groups.internals.mlflow import disable_autologging
 from mlflow_spark_groups.pack.code import archives
-from mlflow_spark_groups.training import summary
+from mlflow_spark_groups.training import isolation, summary
 from mlflow_spark_groups.training.checkpoint import Checkpoint
 from mlflow_spark_groups.training.failures import keeping_exceptions
 from mlflow_spark_groups.training.job import plan
@@ -61,6 +61,7 @@ def train(
     max_failed: float = 0.1,
     timeout: float | None = None,
     checkpoint: Location | None = None,
+    n_jobs: int | None = None,
     max_rows: int | None = None,
     seed: int = 0,
     train_metrics: bool = True,
@@ -139,6 +140,8 @@ def train(
         Seconds for one group's fit. A group that runs over is failed.
     checkpoint : str or Path, optional
         A folder or URI that keeps finished groups until the job succeeds. The same call again skips them.
+    n_jobs : int, optional
+        Processes that fit a pandas frame, as in scikit-learn: -1 is every core. By default, this one alone.
     max_rows : int, optional
         Fit a larger group on a seeded sample of this many rows.
     seed : int
@@ -162,6 +165,7 @@ def train(
     with archives.named(archives.archive(code_paths) if code_paths else None), disable_autologging():
         engine = engine_for(df)
         job = plan(engine, arguments)
+        isolation.start_early(job.processes)
         earlier = None if base is None else pack_of(base)
         retrained = Base.open(earlier, engine, job, allow_fewer_rows) if earlier else None
         facts = summary.facts(

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 def share_or_rows(text: str) -> float | int:
     return int(text) if text.strip().isdecimal() else float(text)
 
+# Starting a process takes about as long as fitting the default estimator on this many small groups.
+_GROUPS_PER_PROCESS, _ROWS_LIKE_A_GROUP = 25, 500
+
 
 @click.command()
 @click.argument("data")
@@ -65,6 +68,7 @@ def share_or_rows(text: str) -> float | int:
 @click.option("--max-failed", type=float, default=0.1, help="Share that may fail.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Fail a group whose fit takes longer.")
 @click.option("--checkpoint", metavar="FOLDER", help="Keep finished groups here, so that a rerun skips them.")
+@click.option("--n-jobs", type=int, help="Processes, without --spark.  [default: every core, unless DATA is small]")
 @click.option("--max-rows", type=int, help="Fit a larger group on a sample of this size.")
 @click.option("--seed", type=int, default=0)
 @click.option("--scoring-only", is_flag=True, help="Store compiled arrays and no pickles.")
@@ -98,6 +102,8 @@ def train(
     first = candidates[estimator[0]]
     spark_reads = spark and files.is_parquet(data)
     table = None if spark_reads else _read(data, first, csv_format, options)
+    if table is not None and not spark:
+        options["n_jobs"] = _start_workers(table, options["group_by"], options["n_jobs"])
     with spark_session() if spark else nullcontext() as session, logging_run(experiment):
         if session is None:
             rows = files.to_pandas(table)
@@ -108,6 +114,18 @@ def train(
             rows = to_spark(session, table)
         info = sg.train(rows, candidates if len(candidates) > 1 else first, **options)
     show_logged(info, as_json)
+
+
+def _start_workers(table: pa.Table, keys: list[str], n_jobs: int | None) -> int:
+    """Let the workers import their libraries while this process imports MLflow. Gives ``n_jobs``."""
+    from mlflow_spark_groups.training import isolation
+
+    groups = len(table.select(keys).group_by(keys).aggregate([]))
+    if n_jobs is None:
+        worthwhile = (groups + len(table) // _ROWS_LIKE_A_GROUP) // _GROUPS_PER_PROCESS
+        n_jobs = max(1, min(isolation.process_count(-1, groups), groups, worthwhile))
+    isolation.start_early(isolation.process_count(n_jobs, groups))
+    return n_jobs
 
 
 def _read(data: str, estimator: object, csv_format: CsvFormat, options: dict[str, Any]) -> pa.Table:

@@ -58,7 +58,7 @@ def exception_for(message: str) -> BaseException | None:
 
 @contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
-    """End this process if the block takes longer, even in native code. Only a `FitProcess` has a limit."""
+    """End this process if the block takes longer, even in native code. Only a `FitPool` worker has a limit."""
     if seconds:
         signal.setitimer(signal.ITIMER_REAL, seconds)
     try:

@@ -62,6 +62,7 @@ def fit_levels(
                 return fit_levels(engine, job, base, store, checkpoint, withdrawn | {(candidate, shortcut)})
             builder.join(result.builder)
             results.append(result)
+        builder.read_records(store)
         records = groups_table.join(
             [*builder.records, *(table for result in results for table in result.skipped)]
         )

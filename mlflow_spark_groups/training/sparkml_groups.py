@@ -20,6 +20,7 @@ from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.sparkml.fitting import TRUTH, WEIGHT, feature
 from mlflow_spark_groups.storage.store import Store
+from mlflow_spark_groups.training.isolation import InProcess
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.sparkml import ClusterRows
 from mlflow_spark_groups.training.selection import Selection, select
@@ -34,9 +35,8 @@ def fit_on_cluster(df: DataFrame, level: Level, store: Store, label: str) -> Tas
     job, most = level.job, level.job.max_rows(level.depth)
     with ExitStack() as cleanup, plain_errors():
         bar = cleanup.enter_context(Progress(label if job.progress else None, 1))
-        task = Task(
-            level, TaskLink(store.put, bar.advance)
-        )  # which refuses an estimator that cannot be packed
+        fitter = InProcess(level.piece_fitter)  # which refuses an estimator that cannot be packed
+        task = Task(level, TaskLink(store.put, bar.advance), fitter)
         rows = _used_columns(df, job, level.depth).persist()
         cleanup.callback(rows.unpersist)
         key_names = [f"__key{i}" for i in range(level.depth)]

@@ -23,8 +23,9 @@ from mlflow_spark_groups.training.retraining import KEPT
 from mlflow_spark_groups.training.task_result import TaskResult
 
 
-def _where(records: pa.Table, status: str) -> pa.Table:
-    return records.filter(pc.equal(records["status"], status))
+def _has(records: pa.Table, status: str) -> np.ndarray:
+    """A mask, since a copy of the records may not fit in memory."""
+    return np.asarray(pc.equal(records["status"], status))
 
 
 def _causes(job: Job, records: pa.Table) -> str:
@@ -39,7 +40,7 @@ def _causes(job: Job, records: pa.Table) -> str:
 
 def judge(job: Job, records: pa.Table, gave_up: bool, has_earlier_models: bool) -> None:
     """Raise if too few groups have a model for the pack to be logged."""
-    failed, rejected = _where(records, "failed"), _where(records, "rejected")
+    failed, rejected = (records.filter(_has(records, status)) for status in ("failed", "rejected"))
     if gave_up or len(failed) == len(records) or len(failed) > job.max_failed * len(records) + 1e-9:
         extent = "groups tried before the job gave up" if gave_up else "groups"
         advice = "Mend the cause."
@@ -79,11 +80,11 @@ def warn_once(
         notes.append(
             f"{unlabelled:,} rows have no target and were left out (see load_model(uri).groups.unlabelled_rows)."
         )
-    for table, members in (("groups", records.filter(is_group)), ("fallbacks", records.filter(~is_group))):
-        if len(failed := _where(members, "failed")):
-            count = f"{len(failed):,} of {len(members):,}"
+    for table, is_member in (("groups", is_group), ("fallbacks", ~is_group)):
+        if len(failed := records.filter(is_member & _has(records, "failed"))):
+            count = f"{len(failed):,} of {is_member.sum():,}"
             notes.append(f"{count} {table} failed (see load_model(uri).{table}):{_causes(job, failed)}")
-    if len(partly := _where(records, "ok").filter(pc.field("error").is_valid())):
+    if len(partly := records.filter(_has(records, "ok") & np.asarray(records["error"].is_valid()))):
         notes.append(
             f"A candidate failed in {len(partly):,} groups, which chose another:{_causes(job, partly)}"
         )
@@ -136,9 +137,9 @@ def facts(job: Job, base_uri: str | None, has_fallbacks: bool) -> dict[str, str]
 
 def metrics(table: pa.Table, spec: Spec) -> dict[str, float]:
     """For the logged model. Like the report's, they cover every group that was measured, rejected or not."""
-    table = table.filter(pc.equal(table["level"], len(spec.keys)))
+    table = table[int(table["level"].to_numpy().searchsorted(len(spec.keys))) :]  # fallbacks come first
     figures: dict[str, float] = {"groups": len(table)} | {
-        f"groups_{s}": len(_where(table, s)) for s in ("ok", "failed", "rejected")
+        f"groups_{s}": int(_has(table, s).sum()) for s in ("ok", "failed", "rejected")
     }
     figures |= {name: pc.sum(table[name]).as_py() or 0 for name in ("rows", "unlabelled_rows")}
     for name in (name for name in table.column_names if name.startswith(METRIC)):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from mlflow_spark_groups.pack import cache, groups_table
 from mlflow_spark_groups.training import learners, retraining
 from mlflow_spark_groups.training.checkpoint import Saved, Writer
 from mlflow_spark_groups.training.encoder import COMPILED_FORM, FAST_FIT, Encoder, FailedCheck, Withdrawn
-from mlflow_spark_groups.training.isolation import Crash, FitProcess
+from mlflow_spark_groups.training.isolation import Crash, FitPool, InProcess
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.protocol import NOTES, Learner
 from mlflow_spark_groups.training.rows import Rows, group_ids
@@ -86,25 +86,45 @@ class Level:
         """Fit one task's groups, which must come in no meaningful order."""
         job = self.job
         with ExitStack() as cleanup:
-            task = Task(self, link, cleanup.enter_context(self.saved.writer()) if self.saved else None)
-            if job.timeout or link.follows_crash:
-                child = FitProcess(replace(self, base=None, saved=None).piece_fitter, job.timeout)
-                task.fit_piece = cleanup.enter_context(closing(child))
+            writer = cleanup.enter_context(self.saved.writer()) if self.saved else None
+            fitter: FitPool | InProcess
+            if job.timeout or link.follows_crash or job.processes > 1:
+                setup = replace(self, base=None, saved=None).piece_fitter
+                fitter = cleanup.enter_context(closing(FitPool(setup, job.processes, job.timeout)))
+            else:
+                fitter = InProcess(self.piece_fitter)
+            task = Task(self, link, fitter, writer)
             try:
                 for chunk in self.chunks(batches):
                     task.fit_chunk(chunk)
                     if task.result.gave_up:
                         break
+                task.await_fits()
             except FailedCheck as failure:
                 task.result.failed_check = failure.args
         return task.finish()
 
 
+class _Groups(NamedTuple):
+    """A chunk that is ready to be fitted."""
+
+    chunk: Chunk
+    rows: Rows
+    fingerprints: np.ndarray
+    ids: np.ndarray  # in the checkpoint
+
+
 class Task:
-    def __init__(self, level: Level, link: TaskLink, writer: Writer | None = None) -> None:
+    def __init__(
+        self, level: Level, link: TaskLink, fitter: FitPool | InProcess, writer: Writer | None = None
+    ) -> None:
         self.level, self.job, self._link, self._writer = level, level.job, link, writer
         self.result = TaskResult(link.put, self.job.spec)
-        self.fit_piece, self._piece_size, self._piece_rows = level.piece_fitter(), 1, 0.0
+        self._fitter, self._piece_size, self._piece_rows = fitter, 1, 0.0
+        self._is_isolated = isinstance(fitter, FitPool)
+        # One process stores the pieces of all the workers, so many workers get longer pieces.
+        guarded = GUARDED_PIECE_SECONDS * max(1, self.job.processes / 4)
+        self._piece_seconds = min(guarded, PIECE_SECONDS) if writer or self._is_isolated else PIECE_SECONDS
         self._tried, self._all_failed = 0, True
         # If at most `max_failed` of the groups fail, this many in a row never do so by chance.
         chance = self.job.max_failed or 1e-12
@@ -119,42 +139,46 @@ class Task:
                 self.result.resumed.append(ids[finished])
                 self._link.on_progress(len(finished), int(chunk.rows[finished].sum()))
                 due, self._all_failed = np.setdiff1d(due, finished), False
+        groups = _Groups(chunk, rows, fingerprints, ids)
         while len(due) and not self.result.gave_up:
             count = max(
                 1, np.cumsum(chunk.sizes[due[: self._piece_size]]).searchsorted(self._piece_rows, "right")
             )
-            piece, due, size, start = due[:count], due[count:], 0, time.perf_counter()
-            for members, selection in self._outcomes(rows, piece):
-                records = self.store(chunk, members, selection, fingerprints[members])
-                if self._writer:
-                    self._writer.add(ids[members], records, selection)
-                size += selection.table.nbytes
-                self._all_failed &= bool((selection.columns["status"] == "failed").all())
-            self._tried += len(piece)
-            self.result.gave_up = self._all_failed and self._tried >= self._patience
-            # Pieces grow up to their limits, and slowly while nothing but failures is seen.
-            seconds = GUARDED_PIECE_SECONDS if self._writer or self._is_isolated else PIECE_SECONDS
-            self._piece_rows = chunk.sizes[piece].sum() * seconds / (time.perf_counter() - start)
-            grown = (2 if self._all_failed else 8) * self._piece_size
-            self._piece_size = max(1, min(grown, PIECE_BYTES * len(piece) // size))
+            self._submit(groups, due[:count])
+            due = due[count:]
+            if self._is_hopeless:
+                self.await_fits()  # failures come back sooner than models
 
     @property
-    def _is_isolated(self) -> bool:
-        return isinstance(self.fit_piece, FitProcess)
+    def _is_hopeless(self) -> bool:
+        return self._all_failed and self._tried >= self._patience
 
-    def _outcomes(self, rows: Rows, members: np.ndarray) -> Iterator[tuple[np.ndarray, Selection]]:
-        """A piece whose process ends is fitted again group by group, to find the one that ended it."""
-        piece = rows.select(members)
+    def await_fits(self) -> None:
+        self._fitter.finish()
+        self.result.gave_up = self._is_hopeless
+
+    def _submit(self, groups: _Groups, members: np.ndarray) -> None:
+        piece = groups.rows.select(members)
         # A slice would be sent with the buffers of the whole table, and `take` copies.
         table = piece.table.take(np.arange(len(piece.table))) if self._is_isolated else piece.table
-        try:
-            yield members, self.fit_piece(table, piece.sizes)
-        except Crash as crash:
-            if len(members) == 1:
-                yield members, Selection.failed(str(crash))
-            else:
-                for member in members:
-                    yield from self._outcomes(rows, np.array([member]))
+        self._fitter.submit((table, piece.sizes), partial(self._on_fitted, groups, members))
+
+    def _on_fitted(self, groups: _Groups, members: np.ndarray, answer: Selection | Crash, seconds: float) -> None:
+        if isinstance(answer, Crash) and len(members) > 1:
+            for member in members:  # one by one, to find the group that ended the process
+                self._submit(groups, np.array([member]))
+            return
+        selection = Selection.failed(str(answer)) if isinstance(answer, Crash) else answer
+        records = self.store(groups.chunk, members, selection, groups.fingerprints[members])
+        if self._writer:
+            self._writer.add(groups.ids[members], records, selection)
+        self._tried += len(members)
+        self._all_failed &= bool((selection.columns["status"] == "failed").all())
+        if seconds:
+            # Pieces grow up to their limits, and slowly while nothing but failures is seen.
+            self._piece_rows = groups.chunk.sizes[members].sum() * self._piece_seconds / seconds
+            grown = max(self._piece_size, (2 if self._all_failed else 8) * len(members))
+            self._piece_size = max(1, min(grown, PIECE_BYTES * len(members) // selection.table.nbytes))
 
     def due_groups(self, chunk: Chunk, fingerprints: np.ndarray) -> np.ndarray:
         """The groups of a chunk that are to be fitted. The others are recorded."""

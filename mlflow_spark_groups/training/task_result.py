@@ -61,7 +61,7 @@ class TaskResult:
         self.trials.traits, self.trials.needs = self.builder.traits, self.builder.needs
 
     def close(self) -> TaskResult:
-        self.builder.close()
+        self.builder.close(sheds_records=True)
         if self.trials:
             self.trials.close()
         del self._put, self._spec

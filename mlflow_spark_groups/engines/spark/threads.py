@@ -23,10 +23,10 @@ _JOBLIB_CORES = "LOKY_MAX_CPU_COUNT"  # what n_jobs=-1 stands for
 
 
 @contextmanager
-def task_threads() -> Iterator[None]:
-    """Limit OpenMP, BLAS, LightGBM, XGBoost and joblib, loaded or not. Outside Spark this does nothing."""
+def task_threads(cores: int | None = None) -> Iterator[None]:
+    """Limit OpenMP, BLAS, LightGBM, XGBoost and joblib, loaded or not, to ``cores`` or else a Spark task's."""
     with ExitStack() as undo:
-        if cores := _task_cores():
+        if cores := cores or _task_cores():
             oversized = [name for name in _POOL_SIZES if _count(name) > cores]
             if oversized and find_spec("threadpoolctl"):  # a scoring-only environment has none
                 undo.enter_context(_loaded_pools(len(sys.modules)).limit(limits=cores))
@@ -35,12 +35,21 @@ def task_threads() -> Iterator[None]:
                     undo.callback(os.environ.__setitem__, name, os.environ[name])
                 else:
                     undo.callback(os.environ.pop, name, None)
-                os.environ[name] = str(min(cores, _count(name) or cores))
+                os.environ[name] = _at_most(name, cores)
             lightgbm = _LightGBMLimit(cores, undo)
             if not lightgbm.apply():
                 sys.meta_path.insert(0, lightgbm)
                 undo.callback(sys.meta_path.remove, lightgbm)
         yield
+
+
+def pool_sizes(cores: int) -> dict[str, str]:
+    """The variables that hold a new process to this many cores."""
+    return {name: _at_most(name, cores) for name in _POOL_SIZES}
+
+
+def _at_most(variable: str, cores: int) -> str:
+    return str(min(cores, _count(variable) or cores))
 
 
 def _task_cores() -> int:
