@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 def share_or_rows(text: str) -> float | int:
     return int(text) if text.strip().isdecimal() else float(text)
 
+
 # Starting a process takes about as long as fitting the default estimator on this many small groups.
 _GROUPS_PER_PROCESS, _ROWS_LIKE_A_GROUP = 25, 500
 
@@ -68,7 +69,9 @@ _GROUPS_PER_PROCESS, _ROWS_LIKE_A_GROUP = 25, 500
 @click.option("--max-failed", type=float, default=0.1, help="Share that may fail.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Fail a group whose fit takes longer.")
 @click.option("--checkpoint", metavar="FOLDER", help="Keep finished groups here, so that a rerun skips them.")
-@click.option("--n-jobs", type=int, help="Processes, without --spark.  [default: every core, unless DATA is small]")
+@click.option(
+    "--n-jobs", type=int, help="Processes, without --spark.  [default: every core, unless DATA is small]"
+)
 @click.option("--max-rows", type=int, help="Fit a larger group on a sample of this size.")
 @click.option("--seed", type=int, default=0)
 @click.option("--scoring-only", is_flag=True, help="Store compiled arrays and no pickles.")

@@ -55,9 +55,6 @@ class _Worker:
                 env=_environment(cores),
             )
 
-    def fileno(self) -> int:
-        return self.link.fileno()
-
     def send(self, message: object) -> None:
         with suppress(OSError):  # reading its answer will tell that it has ended
             self.link.send(message)
@@ -184,7 +181,8 @@ class FitPool:
                 cores = _share_of_cores(self._count)
                 self._enlist(_take(lacking) if lacking == self._count else [_Worker(cores)])
             if not (self._waiting and self._idle):
-                for worker in wait(list(self._busy)):
+                answering = wait([worker.link for worker in self._busy])
+                for worker in [worker for worker in self._busy if worker.link in answering]:
                     self._receive(worker)
 
     @cached_property

@@ -21,7 +21,7 @@ from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring.calling import Calling
-from mlflow_spark_groups.training import array_expansion, estimators
+from mlflow_spark_groups.training import array_expansion, estimators, isolation
 from mlflow_spark_groups.training.fingerprints import digest
 
 FALLBACK_ROWS = 100_000  # a fallback model fits on at most this many
@@ -40,6 +40,7 @@ _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "interval": (numbers.Real, lambda share: 0 < share < 1, "a coverage between 0 and 1, such as 0.9"),
     "max_rows": (numbers.Integral, lambda rows: rows > 0, "a positive integer"),
     "timeout": (numbers.Real, lambda seconds: 0 < seconds <= 1e8, "a positive number of seconds"),
+    "n_jobs": (numbers.Integral, bool, "a number of processes, or -1 for every core"),
 }
 
 
@@ -85,6 +86,7 @@ class Job:
     digest: int  # of all that changes a model, but for the rows
     max_failed: float
     timeout: float | None
+    processes: int  # that fit each task's groups; 1 is the task's own
     fallback: bool
     progress: bool
     fallback_rows: int = field(default_factory=lambda: FALLBACK_ROWS)
@@ -194,10 +196,19 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
             )
         ),
         max_failed=arguments["max_failed"],
+        processes=_processes(engine, keys, arguments["n_jobs"]),
         timeout=arguments["timeout"] and float(arguments["timeout"]),
         fallback=bool(arguments["fallback"] or options.pool),
         progress=bool(arguments["progress"]),
     )
+
+
+def _processes(engine: Engine, keys: list[Column], n_jobs: int | None) -> int:
+    if n_jobs in (None, 1):
+        return 1
+    if not isinstance(engine.df, pd.DataFrame):
+        raise InputError(f"n_jobs is {n_jobs}, but Spark already fits on all its cores. Leave out n_jobs.")
+    return isolation.process_count(n_jobs, engine.count_groups(keys))
 
 
 def _check_measuring(

@@ -163,7 +163,9 @@ class Task:
         table = piece.table.take(np.arange(len(piece.table))) if self._is_isolated else piece.table
         self._fitter.submit((table, piece.sizes), partial(self._on_fitted, groups, members))
 
-    def _on_fitted(self, groups: _Groups, members: np.ndarray, answer: Selection | Crash, seconds: float) -> None:
+    def _on_fitted(
+        self, groups: _Groups, members: np.ndarray, answer: Selection | Crash, seconds: float
+    ) -> None:
         if isinstance(answer, Crash) and len(members) > 1:
             for member in members:  # one by one, to find the group that ended the process
                 self._submit(groups, np.array([member]))
