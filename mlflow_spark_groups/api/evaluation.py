@@ -56,7 +56,7 @@ def evaluate(
         With ``groups``, a pandas table by key, and ``overall``, a dict.
     """
     spec = (pack := pack_of(model)).spec
-    chosen = Metrics.parse(metrics, _built_in_select(spec), classifies(spec))
+    chosen = Metrics.parse(metrics, _built_in_select(spec), classifies(spec), bool(spec.freq))
     measured = (*chosen.names, *[COVERAGE] * bool(spec.interval))
     trial = _trial([spec], target, weight, chosen, measured, on_error)
     tally = running.run(trial, [pack], df)
@@ -107,7 +107,8 @@ def compare(
     _check_comparable(old, new)
     if not (metric is None or isinstance(metric, str) or callable(metric)):
         raise InputError(f"metric is {metric!r}. Give one metric's name, or a function f(y_true, y_pred).")
-    chosen = Metrics.parse(None, _default_metric(old, new) if metric is None else metric, classifies(new))
+    metric = _default_metric(old, new) if metric is None else metric
+    chosen = Metrics.parse(None, metric, classifies(new), forecasts=bool(new.freq or old.freq))
     trial = _trial([old, new], target, weight, chosen, (chosen.select_for(classifies(new)),), on_error)
     tally = running.run(trial, packs, df)
     result = Comparison.of(trial, packs, tally)
@@ -127,8 +128,7 @@ def compare(
 
 
 def _built_in_select(spec: Spec) -> str | None:
-    # MASE needs the scale of each series' past. Within a group it ranks models as MAE does.
-    return "mae" if spec.select == "mase" else spec.select if spec.select in BUILT_IN else None
+    return spec.select if spec.select in BUILT_IN else None
 
 
 def _default_metric(champion: Spec, challenger: Spec) -> str | None:

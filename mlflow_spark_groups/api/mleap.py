@@ -78,6 +78,8 @@ def export_mleap(
     if isinstance(model, GroupedModel):
         if pack_of(model).spec.has_predict:
             raise InputError("This pack has a predict function, which no bundle can hold. Export pack[key].")
+        if pack_of(model).spec.freq:
+            raise InputError("This pack holds forecasters, which no bundle can hold. Serve the pack itself.")
         export_folder.refuse_blends(model)
         if model.group_by:
             return _export_groups(model, export_folder.new_folder(uri), data, target, gate)

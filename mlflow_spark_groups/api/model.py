@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 FrameT = TypeVar("FrameT")  # a pandas or a Spark DataFrame
 _EDITED = " (edited)"
 _LEADING = ("status", "rows")
-_HIDDEN = ("level", "entry", "fingerprint", "candidates", "parents", "parent_weights")
+_HIDDEN = ("level", "entry", "fingerprint", "candidates", "parents", "parent_weights", "last_period")
 
 
 def load_model(model_uri: str | os.PathLike[str]) -> GroupedModel:
@@ -209,7 +209,12 @@ class GroupedModel(Mapping[Any, Any]):
         """
         spec = self._pack.spec
         arrays = routing.score(
-            self._pack, pdf, "predict" if spec.classes else spec.method, on_unknown, on_error
+            self._pack,
+            pdf,
+            "predict" if spec.classes else spec.method,
+            on_unknown,
+            on_error,
+            needs_bounds=False,
         ).to_numpy()
         return arrays.popitem()[1] if len(arrays) == 1 else arrays
 
@@ -218,6 +223,28 @@ class GroupedModel(Mapping[Any, Any]):
     ) -> np.ndarray:
         """Probabilities, with a column for each of :attr:`classes_`; 0 for a class that a group never saw."""
         return routing.score(self._pack, pdf, PROBA, on_unknown, on_error).to_numpy().popitem()[1]
+
+    def forecast(self, horizon: int, *, future: Any = None, spark: Any = None) -> Any:
+        """Forecast the next periods of every series, in a pack of forecasters.
+
+        Parameters
+        ----------
+        horizon : int
+            The number of periods after each series' own last one.
+        future : pandas or Spark DataFrame, optional
+            For models with regressors: those, the time column, and any keys that they differ by.
+        spark : SparkSession, optional
+            Forecast on its executors.
+
+        Returns
+        -------
+        DataFrame
+            The keys, the time column and ``prediction``, then the columns that :meth:`transform` adds for intervals
+            and fallbacks. It is a Spark DataFrame if ``spark`` is given, or if ``future`` is one.
+        """
+        from mlflow_spark_groups.scoring.future import forecast
+
+        return forecast(self._pack, horizon, future, spark)
 
     def transform(
         self,

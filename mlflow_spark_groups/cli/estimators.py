@@ -4,6 +4,7 @@ import ast
 import os
 import pkgutil
 import sys
+from contextlib import suppress
 from typing import Any
 
 from mlflow_spark_groups.errors import InputError
@@ -47,14 +48,26 @@ def with_encoder(forest: Any, text: list[str]) -> Any:
     return make_pipeline(step, forest) if text else forest
 
 
+def _forecaster(name: str) -> Any:
+    from mlflow_spark_groups.frameworks.forecaster.library import quiet
+
+    with suppress(ImportError, AttributeError), quiet("prophet.plot"):
+        return pkgutil.resolve_name(f"{'prophet' if name == 'Prophet' else 'statsforecast.models'}:{name}")
+    raise KeyError(name)
+
+
 def _find(name: str) -> Any:
     try:
         if "." not in name:
             from sklearn.utils import all_estimators
 
-            return dict(all_estimators())[name]
+            return dict(all_estimators()).get(name) or _forecaster(name)
         sys.path.append(os.getcwd())
         return pkgutil.resolve_name(name)
     except (KeyError, ImportError, AttributeError, ValueError) as error:
-        why = "scikit-learn has none of that name" if isinstance(error, KeyError) else error
+        why = (
+            "scikit-learn has none of that name, nor has an installed statsforecast or Prophet"
+            if isinstance(error, KeyError)
+            else error
+        )
         raise InputError(f"Cannot find the estimator {name!r}: {why}. Name one {_EXAMPLES}.") from error

@@ -20,6 +20,7 @@ from mlflow_spark_groups.evaluation.tally import Confusion, Sums, Tally, mean_te
 from mlflow_spark_groups.pack.manifest import Spec
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PROBA
+from mlflow_spark_groups.scoring.forecasts import scales_of
 from mlflow_spark_groups.scoring.predictor import POINT_NAMES, point_outputs
 from mlflow_spark_groups.scoring.routing import score
 
@@ -127,7 +128,9 @@ class Trial:
                 rows = rows[np.argsort(group[rows], kind="stable")]
             given = {name: values.take(rows) for name, values in given.items()}
         truth, weights = self._truth(given), self._weights(given, sizes.sum())
-        models = []
+        # Both packs' errors are divided by one scale, the challenger's if it has any.
+        series = next((pack for pack in packs[::-1] if pack.spec.freq and "mase" in self.names), None)
+        scales, models = scales_of(series, batch)[rows] if series else None, []
         for pack, found in zip(packs, answers, strict=True):
             probabilities = None if found.probabilities is None else found.probabilities[rows]
             predictions = Predictions(
@@ -139,6 +142,7 @@ class Trial:
                 {},
                 probabilities,
                 pack.spec.classes,
+                scales,
             )
             bounds = [bound[rows] for bound in found.bounds]
             models.append(self._sums(predictions, weights, bounds, group[rows]))
@@ -146,7 +150,14 @@ class Trial:
 
     def _score(self, pack: Pack, batch: Batch) -> _Answers:
         spec = pack.spec
-        scores = score(pack, batch, "predict" if spec.classes else spec.method, "null", self.on_error)
+        scores = score(
+            pack,
+            batch,
+            "predict" if spec.classes else spec.method,
+            "null",
+            self.on_error,
+            COVERAGE in self.names,
+        )
         chosen = [scores.values[i] for i in self._outputs(spec)]
         predicted, answered = chosen[0] if len(chosen) == 1 else np.column_stack(chosen), scores.levels >= 0
         if not spec.classes:  # a prediction of NaN or None is no answer
@@ -184,7 +195,14 @@ class Trial:
     ) -> Sums:
         count, confusion = len(found.sizes), None
         if not self.classify:
-            terms = formulas.terms(self.names, found.truth, found.predicted, weights)
+            terms = formulas.terms(set(self.names) - {"mase"}, found.truth, found.predicted, weights)
+            if (
+                found.scales is not None
+            ):  # a new or a constant series has none, and must not spoil the overall mean
+                scaled = formulas.terms(
+                    ["mase"], found.truth, found.predicted, np.ones(len(group)), found.scales
+                )
+                terms |= mean_terms("mase", scaled["mase"][:, 0], weights)
         elif found.probabilities is not None and "log_loss" in self.names:
             terms = formulas.log_loss_terms(found.truth, found.probabilities, found.classes, weights)
         else:

@@ -23,7 +23,7 @@ def series_charts(
     drawable &= groups.where("origin", "fitted")
     worst = highest(loss, drawable & ~np.isnan(loss), min(EACH, drawable.sum() // 2))
     drawable[worst] = False
-    for kind, rows in (("Large", highest(groups.numbers("volume"), drawable, EACH)), ("Worst", worst)):
+    for kind, rows in (("Worst", worst), ("Large", highest(groups.numbers("volume"), drawable, EACH))):
         for row, label in zip(rows.tolist(), groups.labels(rows), strict=False):
             model = load(groups.table["entry"][row].as_py())
             note = type(model.model).__name__

@@ -24,6 +24,7 @@ from mlflow_spark_groups.internals.pandas import column_names, column_values
 from mlflow_spark_groups.pack.reader import Pack
 from mlflow_spark_groups.pack.traits import PREDICTION, PROBA, TRANSFORM
 from mlflow_spark_groups.scoring import blending, model_loading, network_stacks, refusals, results
+from mlflow_spark_groups.scoring.forecasts import ForecastBatch
 from mlflow_spark_groups.scoring.kernel_inputs import for_kernel, stacked
 from mlflow_spark_groups.scoring.predictor import Predictor
 from mlflow_spark_groups.scoring.results import Scores
@@ -38,7 +39,9 @@ def score(
     method: str,
     on_unknown: str | None = None,
     on_error: str = "error",
+    needs_bounds: bool = True,
 ) -> Scores:
+    """Without ``needs_bounds``, the result may lack the intervals, which some forecasters simulate at length."""
     if not isinstance(frame, pd.DataFrame | pa.Table):
         raise InputError(
             f"Expected a pandas DataFrame with the columns {names(pack.spec.inputs)}, but got "
@@ -52,6 +55,11 @@ def score(
     if strict and len(frame) and entries.min() < 0:
         raise unknown_group(
             pack, batch.keys, int(entries.argmin()), "Pass on_unknown='null' to give such rows a null."
+        )
+    if pack.spec.freq:
+        coverage = pack.spec.interval if needs_bounds else None
+        return ForecastBatch(pack, batch.given, batch.keys, batch.gives_nulls, coverage).scores(
+            entries, levels
         )
     batch.restore(entries)
     if pack.manifest.counts.get("pooled"):

@@ -16,6 +16,7 @@ from sklearn.utils.validation import has_fit_parameter
 from mlflow_spark_groups import frameworks
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError
+from mlflow_spark_groups.frameworks.forecaster.library import library_of
 from mlflow_spark_groups.internals import jvm
 from mlflow_spark_groups.internals.estimators import check_parameters
 from mlflow_spark_groups.scoring.calling import Calling
@@ -97,7 +98,7 @@ def _prepare_one(estimator: Any, seed: int, features: Sequence[str], weighted: b
             f"estimator is a {type(estimator).__name__}, which has no fit method. Pass a scikit-learn-compatible "
             "estimator, or a function from a group's rows to a model."
         )
-    if is_function(estimator) or is_spark_ml(estimator):
+    if is_function(estimator) or is_spark_ml(estimator) or library_of(estimator):
         return estimator
     try:
         seeded = fresh(estimator)

@@ -74,9 +74,12 @@ class Series(NamedTuple):
         positions = self.positions
         if positions[-1] - positions[0] >= len(positions):
             first = self.describe(positions[(np.diff(positions) > 1).argmax()] + 1)
+            other = (
+                "number the periods without jumps" if calendar.holds_integers(self.time) else "use Prophet"
+            )
             raise SeriesError(
                 f"The series has no value for {first}, and {model_name} cannot take gaps (the step is "
-                f"{self.grid.step}). Add the missing periods, with 0 if nothing happened, or use Prophet."
+                f"{self.grid.step}). Add the missing periods, with 0 if nothing happened, or {other}."
             )
 
     def seasonal_naive(self, positions: np.ndarray, season: int) -> np.ndarray:
