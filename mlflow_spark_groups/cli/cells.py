@@ -105,6 +105,11 @@ class Sheet:
         numeric = _mostly_numbers(text) and not pc.any(matches(text, r"^0\d")).as_py()
         return self.number(name) if numeric or _all(text, _BOOLEAN) else self.key(name)
 
+    def number_or_category(self, name: str) -> Cells:
+        """Dates are refused: as categories, all later ones would be unknown."""
+        values = self.number_or_text(name)
+        return self.number(name) if pa.types.is_temporal(values.type) else values
+
     def label(self, name: str) -> Cells:
         """Class labels, among which whole numbers are integers."""
         values = self.number_or_text(name)

@@ -36,16 +36,26 @@ def build_estimator(text: str) -> Any:
         raise InputError(f"Cannot build {text!r}: {error}. Correct its parameters.") from error
 
 
-def with_encoder(forest: Any, text: list[str]) -> Any:
-    """The default estimator, behind a step that numbers the values of these columns, if there are any."""
+def with_encoder(forest: Any, rows: Any, features: list[str]) -> Any:
+    """The default estimator, behind a step that numbers the values of text features, if there are any."""
+    import pandas as pd
     from sklearn.compose import make_column_transformer
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import OrdinalEncoder
 
+    in_pandas = isinstance(rows, pd.DataFrame)
+    kinds = (
+        {name: pd.api.types.infer_dtype(rows[name]) for name in features} if in_pandas else dict(rows.dtypes)
+    )
+    if not (text := [name for name in features if kinds.get(name) in ("string", "categorical")]):
+        return forest
+    for name in features if in_pandas else ():
+        if kinds[name] == "integer" and rows[name].hasnans:  # a ColumnTransformer refuses pd.NA
+            rows[name] = rows[name].astype(float)
     # A forest takes missing values, which an unseen one thus becomes.
     encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=float("nan"))
     step = make_column_transformer((encoder, text), remainder="passthrough", verbose_feature_names_out=False)
-    return make_pipeline(step, forest) if text else forest
+    return make_pipeline(step, forest)
 
 
 def _forecaster(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.cli.estimators import build_estimator
+from mlflow_spark_groups.cli.estimators import DEFAULT, build_estimator, with_encoder
 from mlflow_spark_groups.cli.options import (
     CsvFormat,
     csv_options,
@@ -36,12 +37,12 @@ _GROUPS_PER_PROCESS, _ROWS_LIKE_A_GROUP = 25, 500
 @click.command()
 @click.argument("data")
 @names_option("--group-by", required=True, help="The key columns.")
-@names_option("--target", required=True, help="The column, or columns, to predict.")
+@names_option("--target", help="The column, or columns, to predict, if the estimator needs any.")
 @names_option("--features", help="The input columns.  [default: all the others]")
 @click.option(
     "--estimator",
     multiple=True,
-    default=["RandomForestRegressor"],
+    default=[DEFAULT],
     help="A scikit-learn name or an import path, with any parameters. Repeat it to keep each group's best.",
 )
 @names_option("--order-by", help="The order of a group's rows.")
@@ -102,9 +103,8 @@ def train(
     from mlflow_spark_groups.cli.spark import read_parquet, spark_session, to_spark
 
     candidates = {text: build_estimator(text) for text in estimator}
-    first = candidates[estimator[0]]
     spark_reads = spark and files.is_parquet(data)
-    table = None if spark_reads else _read(data, first, csv_format, options)
+    table = None if spark_reads else _read(data, estimator[0], candidates[estimator[0]], csv_format, options)
     if table is not None and not spark:
         options["n_jobs"] = _start_workers(table, options["group_by"], options["n_jobs"])
     with spark_session() if spark else nullcontext() as session, logging_run(experiment):
@@ -115,7 +115,9 @@ def train(
             rows = read_parquet(session, data, order_by)
         else:
             rows = to_spark(session, table)
-        info = sg.train(rows, candidates if len(candidates) > 1 else first, **options)
+        if DEFAULT in candidates:
+            candidates[DEFAULT] = with_encoder(candidates[DEFAULT], rows, _features(rows.columns, options))
+        info = sg.train(rows, candidates if len(candidates) > 1 else candidates[estimator[0]], **options)
     show_logged(info, as_json)
 
 
@@ -131,27 +133,43 @@ def _start_workers(table: pa.Table, keys: list[str], n_jobs: int | None) -> int:
     return n_jobs
 
 
-def _read(data: str, estimator: object, csv_format: CsvFormat, options: dict[str, Any]) -> pa.Table:
+def _named(options: dict[str, Any]) -> list[str]:
+    """The columns that have another role than a feature's."""
+    named = [name for role in ("group_by", "target", "order_by") for name in options[role] or []]
+    return [*named, options["weight"]] if options["weight"] else named
+
+
+def _features(columns: Iterable[str], options: dict[str, Any]) -> list[str]:
+    named = _named(options)
+    return options["features"] or [name for name in columns if name not in named]
+
+
+def _read(
+    data: str, spelling: str, estimator: object, csv_format: CsvFormat, options: dict[str, Any]
+) -> pa.Table:
     """The columns that training uses, each typed as its role demands."""
     from mlflow_spark_groups.api.model import pack_of
     from mlflow_spark_groups.cli.cells import Parser
     from mlflow_spark_groups.cli.files import read_sheet
-    from mlflow_spark_groups.training.estimators import classifies
+    from mlflow_spark_groups.training.estimators import category_reader, classifies
 
     keys, targets, order = (options[role] or [] for role in ("group_by", "target", "order_by"))
     weight = [options["weight"]] if options["weight"] else []
-    named = [*keys, *targets, *order, *weight]
-    sheet = read_sheet(data, named + (options["features"] or []), csv_format)
-    features = options["features"] or [name for name in sheet.table.column_names if name not in named]
+    sheet = read_sheet(data, _named(options) + (options["features"] or []), csv_format)
+    features = _features(sheet.table.column_names, options)
 
     sheet.refuse_totals()
-    # Only a pipeline can have a step that encodes text.
-    is_pipeline = any(name.endswith("steps") for name in getattr(estimator, "get_params", dict)())
+    if any(name.endswith("steps") for name in getattr(estimator, "get_params", dict)()):
+        feature = sheet.number_or_text  # a pipeline can have a step that encodes text
+    elif spelling == DEFAULT or category_reader(estimator) is not None:
+        feature = sheet.number_or_category
+    else:
+        feature = sheet.number
     if (is_classifier := classifies(estimator)) is None:
         is_classifier = hasattr(estimator, "predict_proba")
     parsers: dict[str, Parser] = (
         dict.fromkeys(order, sheet.order)
-        | dict.fromkeys(features, sheet.number_or_text if is_pipeline else sheet.number)
+        | dict.fromkeys(features, feature)
         | dict.fromkeys(weight, sheet.number)
         | dict.fromkeys(targets, sheet.label if is_classifier else sheet.number)
         | dict.fromkeys(keys, sheet.key)

@@ -1,5 +1,6 @@
 """The train command."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pandas as pd
 import pytest
 
 import mlflow_spark_groups as sg
-from tests.cli.commands import expected, table, train
+from tests.cli.commands import ROLES, expected, table, train
 
 pytestmark = pytest.mark.usefixtures("experiment")
 
@@ -58,3 +59,38 @@ def test_candidates_gate_and_fallback(cli, sales):
     result = train(cli, *options)
     assert result["fallbacks"] == 1
     assert set(sg.load_model(result["model_uri"]).groups["candidate"]) == {"Ridge(alpha=2)"}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("data", "estimator"),
+    [("sales.csv", []), ("sales.parquet", []), ("sales.csv", ["--estimator", "xgboost.XGBRegressor"])],
+)
+def test_text_and_empty_cells_need_no_pipeline(cli, sales, data, estimator):
+    shelf = np.resize(np.array(["top", "low", "low", None], object), len(sales))
+    sales = sales.assign(shelf=shelf, staff=pd.array([1, 1, 1, 1, 1, 1, 1, 1, None] * 4, "Int64"))
+    sales.loc[::7, "price"] = None
+    sales["units"] = np.where(shelf == "top", 100.0, 0.0)
+    sales.to_csv("sales.csv", index=False)
+    sales.to_parquet("sales.parquet")
+    result = json.loads(cli("train", data, *ROLES, *estimator, "--json"))
+    assert result["compiled"] == 3
+    scored = table(cli("predict", result["model_uri"], "sales.csv"))
+    assert ((scored["prediction"] > 50) == (shelf == "top")).all()
+    sales.assign(shelf="new").to_csv("new.csv", index=False)
+    assert table(cli("predict", result["model_uri"], "new.csv"))["prediction"].between(-1, 101).all()
+
+
+def test_dates_are_not_taken_for_categories(cli, sales):
+    sales.assign(day=pd.date_range("2024-01-01", periods=len(sales))).to_csv("sales.csv", index=False)
+    assert "'2024-01-01' in column 'day'" in cli("train", "sales.csv", *ROLES, exit_code=1)
+
+
+def test_a_transformer_needs_no_target_and_names_its_columns(cli, sales):
+    uri = json.loads(
+        cli("train", "sales.csv", "--group-by", "store", "--estimator", "MinMaxScaler", "--json")
+    )
+    scored = table(cli("predict", uri["model_uri"], "sales.csv"))
+    for name in ("price", "units"):
+        scaled = sales.groupby("store")[name].transform(lambda x: (x - x.min()) / (x.max() - x.min()))
+        np.testing.assert_allclose(scored[f"prediction_{name}"], scaled, atol=1e-9)
