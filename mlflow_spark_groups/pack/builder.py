@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -99,7 +98,9 @@ class PackBuilder:
         """Bring back the records that this builder, or one that it joined, has shed."""
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             while files := self._unread[:_FILES_AT_ONCE]:
-                tables = list(pool.map(partial(_read_records, store), files))
+                # Threads only fetch: each one that parsed would keep a heap of its own.
+                fetched = pool.map(lambda pair: VerifiedFile(store, pair[0], use_cache=False).read(), files)
+                tables = [_parsed(data, first) for data, (_, first) in zip(fetched, files, strict=True)]
                 self.records.append(groups_table.compact(groups_table.join(tables)))
                 del self._unread[:_FILES_AT_ONCE]
 
@@ -129,6 +130,7 @@ class PackBuilder:
         spec = self.traits.complete(spec)
         self.read_records(store)
         table = groups_table.in_order(self._give_up_records(), spec.keys)
+        pa.default_memory_pool().release_unused()  # what comes next is not in Arrow's memory
         stored = store.list(SHARDS)
         for file in (*self.shards, *self.record_files):
             if fault := size_fault(file, stored.pop(file.name, None)):
@@ -165,7 +167,5 @@ class PackBuilder:
         return table
 
 
-def _read_records(store: Store, unread: tuple[File, int]) -> pa.Table:
-    file, first_entry = unread
-    data = VerifiedFile(store, file, use_cache=False).read()
+def _parsed(data: bytes, first_entry: int) -> pa.Table:
     return groups_table.shifted(pq.ParquetFile(pa.py_buffer(data)).read(use_threads=False), first_entry)
