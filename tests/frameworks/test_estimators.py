@@ -13,7 +13,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.utils import all_estimators, get_tags
 
 from mlflow_spark_groups.frameworks import entries
-from mlflow_spark_groups.frameworks.sklearn import HEADS, SEARCHES, gradient_boosting, linear, trees
+from mlflow_spark_groups.frameworks.sklearn import HEADS, SEARCHES, gradient_boosting, trees, unsupervised
 from tests.compiled import oracle
 from tests.compiled.oracle import Compiled, numbers, target
 
@@ -36,7 +36,10 @@ def targets(name):
     return several if name.startswith("MultiTask") else ["positive", *several]
 
 
-@pytest.mark.parametrize(("name", "kind"), [(name, kind) for name in HEADS for kind in targets(name)])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, kind) for name in HEADS if name not in unsupervised.HEADS for kind in targets(name)],
+)
 def test_an_estimator_predicts_as_it_does_itself(name, kind):
     train, rows = numbers(len(name)), numbers(1)
     model = make(name).fit(train, target(train, kind))
@@ -45,7 +48,7 @@ def test_an_estimator_predicts_as_it_does_itself(name, kind):
     compiled.check(oracle.awkward(rows), answered=0.5)
     for dtypes in oracle.DTYPES[len(name) % 3 :: 3]:
         compiled.check(oracle.typed(rows, dtypes))
-    if name not in linear.HEADS:
+    if name in trees.HEADS | gradient_boosting.HEADS:
         compiled.check(oracle.on_thresholds(model, rows))
 
 

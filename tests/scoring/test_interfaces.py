@@ -23,7 +23,7 @@ from sklearn.utils import all_estimators, get_tags
 from xgboost import XGBClassifier, XGBRegressor
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.frameworks.sklearn import HEADS
+from mlflow_spark_groups.frameworks.sklearn import HEADS, unsupervised
 from tests.support.data import assert_close, to_spark
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore")]
@@ -42,7 +42,11 @@ def estimators():
         (OneHotEncoder(handle_unknown="ignore"), ["count"]), remainder=SimpleImputer()
     )
     return {
-        **{name: small(kind) for name, kind in all_estimators() if name in HEADS and "MultiTask" not in name},
+        **{
+            name: small(kind)
+            for name, kind in all_estimators()
+            if name in HEADS.keys() - unsupervised.HEADS.keys() and "MultiTask" not in name
+        },
         **{
             type(s).__name__: make_pipeline(SimpleImputer(), s, DecisionTreeRegressor(random_state=0))
             for s in (StandardScaler(), MinMaxScaler(), RobustScaler(), MaxAbsScaler())
