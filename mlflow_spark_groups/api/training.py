@@ -56,6 +56,7 @@ def train(
     fallback: bool = False,
     pool: bool = False,
     interval: float | None = None,
+    freq: str | int | None = None,
     base: GroupedModel | ModelInfo | Location | None = None,
     allow_fewer_rows: bool = False,
     max_failed: float = 0.1,
@@ -96,15 +97,17 @@ def train(
     ----------
     df : Spark or pandas DataFrame
     estimator : estimator, dict of named estimators, or function
-        A scikit-learn-compatible or Spark ML estimator; candidates, of which each group keeps the best on
-        its held-out rows; or a function from a group's rows (a pandas DataFrame) to a fitted model.
+        A scikit-learn-compatible or Spark ML estimator; a forecaster of statsforecast, Prophet or sktime;
+        candidates, of which each group keeps the best on its held-out rows; or a function from a group's
+        rows (a pandas DataFrame) to a fitted model.
     group_by : str or list of str
         The key columns.
     target, features : str or list of str, optional
-        ``features`` defaults to the columns that have no other role. A function needs no target.
+        ``features`` defaults to the columns that have no other role, or for forecasters to none.
+        A function needs no target.
     order_by : str or list of str, optional
         The order of a group's rows. Without it, pandas rows keep theirs and Spark rows are ordered by a
-        hash of their values.
+        hash of their values. For forecasters, the time column.
     weight : str, optional
         A column of sample weights, for the fit and the metrics.
     test_size : float or int, optional
@@ -120,6 +123,8 @@ def train(
     select : str or function, optional
         The metric that picks a candidate, and that pooling minimises: ``rmse`` or ``accuracy`` by default.
         A function is a loss.
+    freq : str or int, optional
+        For forecasters: the step of the series, as in pandas. By default it is inferred.
     refit : bool
         After measuring, fit the stored model on all rows.
     gate : str, optional

@@ -4,7 +4,18 @@ import warnings
 
 import click
 
-from mlflow_spark_groups.cli import compare, evaluate, export, inspect, mleap, pack, predict, train, verify
+from mlflow_spark_groups.cli import (
+    compare,
+    evaluate,
+    export,
+    forecast,
+    inspect,
+    mleap,
+    pack,
+    predict,
+    train,
+    verify,
+)
 from mlflow_spark_groups.errors import GroupsError, GroupsWarning
 
 
@@ -34,6 +45,7 @@ class _Commands(click.Group):
     commands=[
         train.train,
         predict.predict,
+        forecast.forecast,
         evaluate.evaluate,
         compare.compare,
         inspect.inspect,

@@ -38,14 +38,18 @@ _GROUPS_PER_PROCESS, _ROWS_LIKE_A_GROUP = 25, 500
 @click.argument("data")
 @names_option("--group-by", required=True, help="The key columns.")
 @names_option("--target", help="The column, or columns, to predict, if the estimator needs any.")
-@names_option("--features", help="The input columns.  [default: all the others]")
+@names_option("--features", help="The input columns.  [default: all the others; none for a forecaster]")
 @click.option(
     "--estimator",
     multiple=True,
     default=[DEFAULT],
-    help="A scikit-learn name or an import path, with any parameters. Repeat it to keep each group's best.",
+    help="A name from scikit-learn, statsforecast or Prophet, or an import path, with any parameters. "
+    "Repeat it to keep each group's best.",
 )
-@names_option("--order-by", help="The order of a group's rows.")
+@names_option("--order-by", help="The order of a group's rows. For a forecaster, the time column.")
+@click.option(
+    "--freq", metavar="STEP", help="For a forecaster: the step, such as D or MS.  [default: inferred]"
+)
 @click.option("--weight", metavar="COLUMN", help="Sample weights.")
 @click.option(
     "--test-size",
@@ -58,7 +62,7 @@ _GROUPS_PER_PROCESS, _ROWS_LIKE_A_GROUP = 25, 500
 )
 @names_option("--metrics", help="More metrics, such as wape,bias or log_loss,roc_auc.")
 @click.option(
-    "--select", metavar="METRIC", help="Choose and pool by this metric.  [default: rmse or accuracy]"
+    "--select", metavar="METRIC", help="Choose and pool by this metric.  [default: rmse, accuracy or mase]"
 )
 @flag("refit", "After measuring, fit on all rows.")
 @click.option("--gate", help="Reject groups that miss a condition, such as 'r2 > 0.75'.")
@@ -152,11 +156,12 @@ def _read(
     from mlflow_spark_groups.cli.cells import Parser
     from mlflow_spark_groups.cli.files import read_sheet
     from mlflow_spark_groups.training.estimators import category_reader, classifies
+    from mlflow_spark_groups.training.forecasting import are_forecasters
 
     keys, targets, order = (options[role] or [] for role in ("group_by", "target", "order_by"))
     weight = [options["weight"]] if options["weight"] else []
     sheet = read_sheet(data, _named(options) + (options["features"] or []), csv_format)
-    features = _features(sheet.table.column_names, options)
+    features = _features([] if are_forecasters(estimator) else sheet.table.column_names, options)
 
     sheet.refuse_totals()
     if any(name.endswith("steps") for name in getattr(estimator, "get_params", dict)()):
@@ -166,7 +171,7 @@ def _read(
     else:
         feature = sheet.number
     if (is_classifier := classifies(estimator)) is None:
-        is_classifier = hasattr(estimator, "predict_proba")
+        is_classifier = hasattr(estimator, "predict_proba") and not are_forecasters(estimator)
     parsers: dict[str, Parser] = (
         dict.fromkeys(order, sheet.order)
         | dict.fromkeys(features, feature)

@@ -23,6 +23,7 @@ from mlflow_spark_groups.pack.traits import PROBA
 from mlflow_spark_groups.scoring.calling import Calling
 from mlflow_spark_groups.training import array_expansion, estimators, isolation
 from mlflow_spark_groups.training.fingerprints import digest
+from mlflow_spark_groups.training.forecasting import Forecasting, are_forecasters, plan_forecasts
 
 FALLBACK_ROWS = 100_000  # a fallback model fits on at most this many
 MOST_CLASSES = 1000  # where probabilities are measured or blended
@@ -89,6 +90,7 @@ class Job:
     processes: int  # that fit each task's groups; 1 is the task's own
     fallback: bool
     progress: bool
+    forecasting: Forecasting | None  # if the candidates are forecasters
     fallback_rows: int = field(default_factory=lambda: FALLBACK_ROWS)
 
     @property
@@ -102,7 +104,10 @@ class Job:
     @property
     def has_parents(self) -> bool:
         """Whether any fallbacks are measured on their groups' held-out rows, and so are kept from those."""
-        return self.options.holds_out and bool(self.spec.keys and self.spec.targets) and not self.fits_on_jvm
+        are_alike = not (
+            self.fits_on_jvm or self.forecasting
+        )  # whether they are fitted on their groups' very rows
+        return self.options.holds_out and bool(self.spec.keys and self.spec.targets) and are_alike
 
     @property
     def float_target(self) -> bool:
@@ -111,7 +116,7 @@ class Job:
         )
 
     def max_rows(self, depth: int) -> int | None:
-        if depth == len(self.spec.keys):
+        if depth == len(self.spec.keys) or self.forecasting:
             return self.options.max_rows
         return min(self.options.max_rows or self.fallback_rows, self.fallback_rows)
 
@@ -124,6 +129,10 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
             isinstance(value, bool) or not isinstance(value, kind) or not is_in_range(value)
         ):
             raise InputError(f"{name} is {value!r}. Give {wanted}.")
+    if forecasts := are_forecasters(arguments["estimator"], arguments["freq"]):
+        # A model that has not seen the latest periods would forecast them, and not the future.
+        features = [] if arguments["features"] is None else arguments["features"]
+        arguments = {**arguments, "features": features, "refit": True}
     calling, options = Calling.of(arguments), Options(*(arguments[option.name] for option in fields(Options)))
     roles = _roles(engine, arguments)
     group_by, features, targets, weight, order_by = roles.values()
@@ -133,15 +142,17 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
     columns |= {key.name: key for key in keys if key.name not in features}
 
     candidates = estimators.prepare(arguments["estimator"], options.seed, features, bool(weight))
+    forecasting = plan_forecasts(engine, arguments, roles, columns, candidates) if forecasts else None
     for role, is_needed in (
         ("target", any(map(estimators.needs_target, candidates.values()))),
-        ("features", not all(map(estimators.is_function, candidates.values()))),
+        ("features", not forecasts and not all(map(estimators.is_function, candidates.values()))),
     ):
         if is_needed and not roles[role]:
             raise InputError(f"{role} is empty, and the estimator needs it. Name at least one column.")
     estimators.check_spark_ml(candidates, engine.df, targets, calling)
     classifies = estimators.task_of(candidates, calling)
-    metrics = Metrics.parse(arguments["metrics"], arguments["select"], classifies)
+    metrics = Metrics.parse(arguments["metrics"], arguments["select"], classifies, forecasts)
+    classifies = metrics.classifies
     _check_measuring(arguments, options, roles, candidates, metrics)
     if (place := arguments["checkpoint"]) is not None and not (
         place and isinstance(place, str | os.PathLike)
@@ -154,9 +165,8 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
     classes = []
     if is_measured and classifies is not False and (options.pool or metrics.needs_probabilities):
         classes = _classes(engine, targets[0], candidates, calling)
-    values = (
-        engine.count_groups(keys) * max(len(classes), len(targets)) if options.pool or options.interval else 0
-    )
+    is_calibrated = (options.pool or options.interval) and not forecasts
+    values = engine.count_groups(keys) * max(len(classes), len(targets)) if is_calibrated else 0
     forms = [
         (column.form, repr(getattr(column.categories_dtype, "categories", pd.Index([])).tolist()))
         for column in columns.values()
@@ -169,6 +179,7 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
             targets=targets,
             functions_digest=digest(calling.functions) if calling.functions else None,
             interval=options.interval and float(options.interval),
+            freq=str(forecasting.step) if forecasting else "",
             **calling.spec_fields,
         ),
         calling=calling,
@@ -193,6 +204,7 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
                 calling.method,
                 calling.settings,
                 calling.scoring_only,
+                forecasting and (*forecasting.step, forecasting.season),
             )
         ),
         max_failed=arguments["max_failed"],
@@ -200,6 +212,7 @@ def plan(engine: Engine, arguments: Mapping[str, Any]) -> Job:
         timeout=arguments["timeout"] and float(arguments["timeout"]),
         fallback=bool(arguments["fallback"] or options.pool),
         progress=bool(arguments["progress"]),
+        forecasting=forecasting,
     )
 
 
@@ -223,7 +236,7 @@ def _check_measuring(
         "A gate is judged": options.gate is not None,
         "A choice among candidates is judged": len(candidates) > 1,
         "Pooling learns its weights": options.pool,
-        "An interval is measured": options.interval,
+        "An interval is measured": options.interval and not metrics.forecasts,
         "cv measures a model": options.cv,
     }
     if any(uses.values()) and not (options.holds_out and roles["target"]):

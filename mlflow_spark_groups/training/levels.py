@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from mlflow_spark_groups.columns.column import names
 from mlflow_spark_groups.engines.engine import Engine, Grouping
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import groups_table
@@ -91,7 +92,9 @@ def fit_levels(
     earlier = base.source.pack.spec if base and len(from_base) else None
     spec, figures = calibration.calibrate(builder, job, spec, held, measured, earlier)
     summary.warn_once(job, records, from_base, len(base.frozen) if base else 0, results, spec.select)
-    if not (spec.has_predict or spec.whole_groups or builder.traits.dependence == Dependence.ORDER):
+    if not (
+        spec.has_predict or spec.whole_groups or spec.freq or builder.traits.dependence == Dependence.ORDER
+    ):
         # Scoring does not ask for an order that made no difference, but uses it if it could.
         spec = replace(spec, order_by=[], optional_order=spec.order_by if builder.traits.dependence else [])
     return builder, spec, figures
@@ -106,7 +109,12 @@ def _run(engine: Engine, level: Level, store: Store) -> list[TaskResult]:
         return [fit_on_cluster(engine.df, level, store, label)]
     marker = parents.marker(job) if level.is_fallback and job.has_parents else None
     grouping = Grouping(job.spec.keys, level.depth, job.max_rows(level.depth), job.options.seed, marker)
-    results = engine.map_groups(level.fit, grouping, store, label if job.progress else None)
+    source, spec = engine, job.spec
+    if job.forecasting and level.is_fallback:
+        source = engine.means(
+            spec.keys[: level.depth], spec.order_by[0].name, spec.targets[0], names(spec.features)
+        )
+    results = source.map_groups(level.fit, grouping, store, label if job.progress else None)
     if level.saved and (ids := [ids for result in results for ids in result.resumed]):
         results += level.saved.restore(engine, np.concatenate(ids), job, store)
     return results

@@ -18,6 +18,7 @@ from mlflow_spark_groups.pack.traits import Traits
 from mlflow_spark_groups.training import held_out
 from mlflow_spark_groups.training.encoder import FailedCheck
 from mlflow_spark_groups.training.job import Job
+from mlflow_spark_groups.training.learners.forecaster import ForecasterLearner
 from mlflow_spark_groups.training.learners.protocol import NOTES, Fit, Fitted, Learner
 from mlflow_spark_groups.training.rows import Fold
 
@@ -91,7 +92,7 @@ def select(learners: Mapping[str | None, Learner], rows: Batch, job: Job, is_fal
     again = (status == "ok") & (training.sizes < rows.sizes) & bool(options.refit or options.cv)
     for i, (name, learner) in enumerate(learners.items()):
         if len(members := np.flatnonzero(again & (choice == i))):
-            pieces.append((refitted := _fit(name, learner, rows.select(members)), members))
+            pieces.append((refitted := _refit(name, learner, rows, members, attempts[i]), members))
             has_failed = refitted.errors.astype(bool)
             status[members[has_failed]], error[members[has_failed]] = "failed", refitted.errors[has_failed]
 
@@ -163,6 +164,13 @@ def _fit(name: str | None, learner: Learner, rows: Batch) -> Fitted:
         raise FailedCheck(name, *failure.args) from None
 
 
+def _refit(name: str | None, learner: Learner, rows: Any, members: np.ndarray, attempt: Attempt) -> Fitted:
+    if isinstance(learner, ForecasterLearner) and (found := attempt.predictions):  # which keeps its backtest
+        backtests = np.split(found.predicted, np.cumsum(found.sizes)[:-1])
+        return learner.fit(rows.select(members), [backtests[group] for group in members])
+    return _fit(name, learner, rows.select(members))
+
+
 def _attempt(name: str | None, learner: Learner, folds: Sequence[Fold[Any]], job: Job, count: int) -> Attempt:
     fits, parts, errors = [], [], np.full(count, None, object)
     for fold in folds:
@@ -192,11 +200,9 @@ def _predict(learner: Learner, fitted: Fitted, rows: Batch, job: Job) -> Predict
     on_training_rows = (
         options.train_metrics and not job.spec.has_predict and learner.encoder.predicts_its_past
     )
-    if (
-        not job.spec.targets
-        or not (options.holds_out or on_training_rows)
-        or fitted.errors.astype(bool).all()
-    ):
+    # A forecaster's learner needs no model to give the fold's rows, and the other folds' groups need them joined.
+    has_no_model = fitted.errors.astype(bool).all() and not job.forecasting
+    if not job.spec.targets or not (options.holds_out or on_training_rows) or has_no_model:
         return None
     if (found := learner.predict(fitted, rows)) is None and options.holds_out:
         raise UnusableModelError(

@@ -17,7 +17,7 @@ from mlflow_spark_groups.evaluation.standing import Standing
 from mlflow_spark_groups.pack.groups_table import METRIC
 from mlflow_spark_groups.pack.index import keys_of
 from mlflow_spark_groups.pack.manifest import Spec
-from mlflow_spark_groups.training import failures
+from mlflow_spark_groups.training import failures, forecasting
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.retraining import KEPT
 from mlflow_spark_groups.training.task_result import TaskResult
@@ -115,13 +115,15 @@ def warn_once(
 
 def facts(job: Job, base_uri: str | None, has_fallbacks: bool) -> dict[str, str]:
     """How the pack was made, for the logged model's parameters and the report."""
-    shown = {name: masking.describe(candidate) for name, candidate in job.candidates.items()}
+    describe = forecasting.describe if job.forecasting else masking.describe
+    shown = {name: describe(candidate) for name, candidate in job.candidates.items()}
     found = {
         "estimator": "; ".join(text if name is None else f"{name}: {text}" for name, text in shown.items()),
         "group_by": ", ".join(names(job.spec.keys)),
         "target": ", ".join(job.spec.targets),
         "features": ", ".join(names(job.spec.features)),
         "order_by": ", ".join(names(job.spec.order_by)),
+        "freq": job.spec.freq,
         "weight": job.weight,
         **asdict(job.options),
         "train_metrics": None,

@@ -24,6 +24,7 @@ from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners.protocol import NOTES, Learner
 from mlflow_spark_groups.training.rows import Rows, group_ids
 from mlflow_spark_groups.training.selection import Selection, select
+from mlflow_spark_groups.training.series_batch import SeriesBatch
 from mlflow_spark_groups.training.task_result import TaskResult
 
 # Groups are fitted a piece at a time. Progress, checkpoints and the loss in a crash all go by pieces.
@@ -64,7 +65,10 @@ class Level:
 
         def fit_piece(table: pa.Table, sizes: np.ndarray) -> Selection:
             with warnings.catch_warnings(record=True) as caught:
-                selection = select(made, Rows(job, table, sizes), job, self.is_fallback)
+                rows = Rows(job, table, sizes)
+                rows = SeriesBatch(rows).usable_means() if job.forecasting and self.is_fallback else rows
+                selection = select(made, rows, job, self.is_fallback)
+                selection.columns.update(SeriesBatch(rows).records() if job.forecasting else {})
             texts = {each.category.__name__: " ".join(str(each.message).split()) for each in reversed(caught)}
             return selection._replace(warnings=texts)
 

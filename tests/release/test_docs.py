@@ -22,7 +22,9 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def snippets_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    """Without those that need the forecasting libraries, which tests/forecasting runs."""
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [text for text in snippets if page.name != "forecasting.md" and "statsforecast" not in text]
 
 
 @pytest.mark.parametrize("page", list(filter(snippets_of, PAGES)), ids=lambda page: page.name)

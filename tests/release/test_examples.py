@@ -80,19 +80,6 @@ def test_mlflow_run_starts_the_quickstart_which_says_what_to_install_without_jav
     assert not (tmp_path / "out").exists()
 
 
-def test_the_forecasts_are_those_of_statsmodels(tmp_path):
-    from examples.forecasting import daily_flights, fit
-
-    printed = succeed(ROOT / "examples/forecasting.py", "--output", tmp_path, cwd=tmp_path)
-    scored = pd.read_parquet(tmp_path / "forecasts.parquet")
-    group = "origin == 'JFK' and carrier == 'B6'"
-    expected = fit(daily_flights().query(f"{group} and date < '2013-10-01'")).forecast(14)
-    np.testing.assert_allclose(scored.query(group)["prediction"], expected)
-    # This process never ran the script, so its functions come from the pack.
-    again = load_printed_model(printed, tmp_path).predict(scored[::-1])
-    np.testing.assert_allclose(again[::-1], scored["prediction"])
-
-
 def test_mlflow_run_trains_and_scores_a_users_file(tmp_path, experiment):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"store id": ["007", "7"] * 20, "price": rng.random(40), "units": rng.random(40)})

@@ -12,12 +12,12 @@ from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.frameworks.forecaster.library import Library, Settings, first_season
 from mlflow_spark_groups.frameworks.forecaster.series import Series
 
-# These and their subclasses have intervals of their own. The others need `prediction_intervals`.
+# These and their subclasses have intervals of their own. The others need `prediction_intervals`, and so
+# does seasonal exponential smoothing, whose formula raises for most horizons in release 2.1.
 _WITH_INTERVALS = {
     "AutoARIMA", "ARIMA", "AutoETS", "AutoCES", "AutoTheta", "AutoTBATS", "GARCH", "UCM", "ConstantModel",
     "HistoricAverage", "Naive", "RandomWalkWithDrift", "SeasonalNaive", "ConformalSeasonalPool",
     "SimpleExponentialSmoothing", "SimpleExponentialSmoothingOptimized",
-    "SeasonalExponentialSmoothing", "SeasonalExponentialSmoothingOptimized",
 }  # fmt: skip
 
 

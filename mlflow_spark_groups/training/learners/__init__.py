@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from mlflow_spark_groups.frameworks.forecaster.library import library_of
 from mlflow_spark_groups.training import estimators
 from mlflow_spark_groups.training.encoder import Encoder
 from mlflow_spark_groups.training.fitting import stops_early
 from mlflow_spark_groups.training.job import Job
 from mlflow_spark_groups.training.learners import fast
 from mlflow_spark_groups.training.learners.estimator import EstimatorLearner
+from mlflow_spark_groups.training.learners.forecaster import ForecasterLearner
 from mlflow_spark_groups.training.learners.function import FunctionLearner
 from mlflow_spark_groups.training.learners.protocol import Learner
 
@@ -17,6 +19,8 @@ _NUMBERS = ("int", "uint", "float", "double", "bool", "decimal")
 
 
 def learner_for(estimator: Any, job: Job, encoder: Encoder, may_be_fast: bool) -> Learner:
+    if library := library_of(estimator):
+        return ForecasterLearner(estimator, library, job, encoder)
     if estimators.is_function(estimator):
         return FunctionLearner(estimator, job, encoder)
     if estimators.is_spark_ml(estimator):
