@@ -279,3 +279,16 @@ def test_a_pipeline_fitted_on_an_array(step):
     compiled.check(numbers(30), answered=1)
     for dtypes in oracle.DTYPES:
         compiled.check(oracle.typed(numbers(30), dtypes), answered=0, steps_aside=True)
+
+
+@pytest.mark.parametrize(
+    "encoder",
+    [
+        OneHotEncoder(handle_unknown="ignore"),
+        OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2),
+    ],
+)
+def test_a_text_column_that_held_only_nulls_takes_text(encoder):
+    train = mixed(25).assign(city=np.full(160, np.nan, object))
+    joiner = make_column_transformer((encoder, ["city"]), ("passthrough", ["b"]))
+    oracle.Compiled(fit(train, joiner, Ridge()), train).check(mixed(26, holes=0.2))

@@ -15,7 +15,13 @@ _NO_COLUMN = -1  # the code that one-hot encodes as zeros
 
 
 def look_up(
-    builder: Builder, column: int, categories: list[Any], results: list[float], unknown: float, missing: float
+    builder: Builder,
+    column: int,
+    categories: list[Any],
+    results: list[float],
+    unknown: float,
+    missing: float,
+    takes_text: bool = False,
 ) -> int:
     """Map a column's categories to results. A NaN among the categories overrides ``missing``."""
     table: dict[Any, float] = {}
@@ -27,6 +33,10 @@ def look_up(
                 missing = result
         elif category is not None:  # rows that hold None never reach a program
             raise NotCompilable(f"a category is a {type(category).__name__}, not text or a number")
+    if (
+        takes_text and not table and unknown != REFUSE
+    ):  # it saw only nulls, and a lookup needs a word to read text
+        table[""] = unknown
     words = sum(isinstance(key, str) for key in table)
     if 0 < words < len(table):
         raise NotCompilable("a column's categories mix text and numbers")
@@ -73,7 +83,8 @@ def one_hot(encoder: OneHotEncoder, builder: Builder, table: Table) -> Table:
             unknown = place[-1]
         else:
             unknown = _NO_COLUMN
-        code = look_up(builder, column, categories, place[codes].tolist(), unknown, unknown)
+        takes_text = encoder.categories_[i].dtype == object
+        code = look_up(builder, column, categories, place[codes].tolist(), unknown, unknown, takes_text)
         made += builder.add(Op.ONE_HOT, [code], flag=int(place.max()) + 1)
     return Table(tuple(made), None, _form(encoder) | (Form.SPARSE if encoder.sparse_output else Form.PLAIN))
 
@@ -90,5 +101,6 @@ def ordinal(encoder: OrdinalEncoder, builder: Builder, table: Table) -> Table:
             codes[: len(grouping)] = grouping  # it leaves out NaN, the last category
         if i in encoder._missing_indices:
             codes[encoder._missing_indices[i]] = encoder.encoded_missing_value
-        made.append(look_up(builder, column, categories, codes.tolist(), unknown, unknown))
+        takes_text = encoder.categories_[i].dtype == object
+        made.append(look_up(builder, column, categories, codes.tolist(), unknown, unknown, takes_text))
     return Table(tuple(made), None, form)
