@@ -176,6 +176,8 @@ class Pack:
             table = self.groups([*self._identity_columns, "entry"])
             index = KeyIndex(table, len(self.spec.keys))
             entries = np.concatenate([*table["entry"].chunks, [-1]])
+            del table
+            pa.default_memory_pool().release_unused()  # a large table's, which the models will need
             return (index, entries), index.nbytes + entries.nbytes
 
         return self.cached("index", make)

@@ -81,7 +81,11 @@ def test_crashes_and_overruns_fail_only_their_groups():
     assert_close(model.predict(others), predict_each(fit_each(others, Ridge()), others))
 
 
-def test_an_interrupt_ends_the_fits_and_a_checkpoint_resumes(tmp_path):
+def test_an_interrupt_ends_the_fits_and_a_checkpoint_resumes(tmp_path, request):
+    # A shell starts a background job with interrupts ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     def fit(rows):
         (tmp_path / f"{rows.store.iloc[0]}.fit").touch()
         if len(list(tmp_path.glob("*.fit"))) > 10 and "INTERRUPT" in os.environ:
