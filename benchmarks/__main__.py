@@ -41,6 +41,7 @@ def main():
         return tables.rewrite(tables.PAGE, results.read(arguments.results))
 
     os.environ.update(harness.LOOPBACK | harness.QUIET)
+    os.environ[harness.COMPILE] = "always"  # or a small warm-up would leave that to the timed job
     os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers and servers import the peers' code
     print(tables.machine(results.machine()))
     failed = []

@@ -29,6 +29,7 @@ LOOPBACK = {
     "AWS_DEFAULT_REGION": "us-east-1",
 }
 QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "PYTHONWARNINGS": "ignore"}
+COMPILE = "MLFLOW_SPARK_GROUPS_COMPILE"
 CORES = joblib.cpu_count()
 TASKS = 2 * CORES  # the explicit partition count of the data and of every peer
 SAMPLES, ENOUGH_SECONDS = 3, 3  # a job is timed until it has that many samples, or they add up to that long
@@ -137,6 +138,7 @@ class Bench:
             patch.dict(os.environ, environment),
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
         ):
+            os.environ.pop(COMPILE, None)  # it decides for itself when to compile
             return process.submit(_apart, rows, heap).result()
 
     def path(self, name):

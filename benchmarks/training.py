@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import (
+    AdaBoostRegressor,
     GradientBoostingRegressor,
     HistGradientBoostingRegressor,
     IsolationForest,
@@ -22,7 +23,7 @@ from xgboost import XGBRegressor
 
 import mlflow_spark_groups as sg
 from benchmarks import data, peers
-from benchmarks.harness import CORES, agree, attempt, row
+from benchmarks.harness import CORES, agree, attempt, once, row
 from benchmarks.product import against_tuned, train
 
 FEATURES = data.names(11)
@@ -63,17 +64,16 @@ def _with_weekday(df):
 
 
 def _processes(bench):
-    forest, features = GradientBoostingRegressor(random_state=0), data.names()
-    groups = 4 if bench.quick else _groups_for(forest, data.frame(1, ROWS), features, PEER_SECONDS)
+    estimator, features = AdaBoostRegressor(random_state=0), data.names()  # one thread, and no fast path
+    groups = 4 if bench.quick else _groups_for(estimator, data.frame(1, ROWS), features, PEER_SECONDS)
     df = data.frame(groups, groups * ROWS)
-    jobs = {count: lambda count=count: train(df, forest, n_jobs=count) for count in (2, 1)}
-    times = bench.race(jobs, [lambda: train(df[df.k < 4], forest)])
-    sample = df[df.k < 4]
-    expected = peers.DictOfModels(peers.fit_each(sample, forest, features), features).predict(None, sample)
-    for timing in times.values():
-        agree(sg.load_model(timing.result.model_uri).predict(sample), np.ravel(expected))
-    job = "`GradientBoostingRegressor` on pandas, `n_jobs=2`"
-    yield row(job, "ours, `n_jobs=1`", times[2], times[1], 1.7, data.shape(groups, ROWS))
+    sample, job = df[df.k < 4], "`AdaBoostRegressor` on pandas, `n_jobs=2`"
+    models = peers.DictOfModels(peers.fit_each(sample, estimator, features), features)
+    alone = bench.race({"": lambda: train(df, estimator)}, [lambda: train(sample, estimator)])[""]
+    for when in ("starting its processes", "again")[: bench.size(2, 1)]:
+        shared = once(lambda: train(df, estimator, n_jobs=2))
+        agree(sg.load_model(shared.result.model_uri).predict(sample), np.ravel(models.predict(None, sample)))
+        yield row(f"{job}: {when}", "ours, `n_jobs=1`", shared, alone, 1.7, data.shape(groups, ROWS))
 
 
 def run(bench):

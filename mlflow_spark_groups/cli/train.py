@@ -127,9 +127,14 @@ def train(
 
 def _start_workers(table: pa.Table, keys: list[str], n_jobs: int | None) -> int:
     """Let the workers import their libraries while this process imports MLflow. Gives ``n_jobs``."""
+    import pyarrow as pa
+
     from mlflow_spark_groups.training import isolation
 
-    groups = len(table.select(keys).group_by(keys).aggregate([]))
+    try:
+        groups = len(table.group_by(keys).aggregate([]))
+    except pa.ArrowException:  # these cannot be keys, and `train` will say why
+        return 1
     if n_jobs is None:
         worthwhile = (groups + len(table) // _ROWS_LIKE_A_GROUP) // _GROUPS_PER_PROCESS
         n_jobs = max(1, min(isolation.process_count(-1, groups), groups, worthwhile))

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 import mlflow_spark_groups as sg
+from mlflow_spark_groups.training import isolation
 from tests.cli.commands import ROLES, expected, table, train
 
 pytestmark = pytest.mark.usefixtures("experiment")
@@ -94,3 +96,18 @@ def test_a_transformer_needs_no_target_and_names_its_columns(cli, sales):
     for name in ("price", "units"):
         scaled = sales.groupby("store")[name].transform(lambda x: (x - x.min()) / (x.max() - x.min()))
         np.testing.assert_allclose(scored[f"prediction_{name}"], scaled, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("stores", "options", "processes"), [(3, [], 1), (60, [], 2), (60, ["--n-jobs", 1], 1)], ids=str
+)
+def test_every_core_fits_unless_the_file_is_small(cli, stores, options, processes, monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    isolation.end_spares()
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(stores * 5, 2)), columns=["price", "units"])
+    (rows := rows.assign(store=rows.index % stores)).to_csv("sales.csv", index=False)
+    before = set(psutil.Process().children())
+    model = sg.load_model(train(cli, *options)["model_uri"])
+    assert bool(set(psutil.Process().children()) - before) == (processes > 1)
+    isolation.end_spares()
+    np.testing.assert_allclose(model.predict(rows), expected(rows))
