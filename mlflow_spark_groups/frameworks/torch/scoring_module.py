@@ -122,7 +122,8 @@ class Network:
             torch.set_num_threads(max(1, int(task.cpus())))
         device = choose_device(self._settings.get("device", "auto"))
         if device != self._device:
-            self._module.to(device)
+            for layer in self._module.to(device).modules():  # which moves only parameters and buffers
+                vars(layer).update({k: v.to(device) for k, v in vars(layer).items() if torch.is_tensor(v)})
             if self.tunes_layers and device.type == "cpu" and self._precision == torch.float32:
                 fast_layers.speed_up(self._module)
             self._device = device
