@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -54,6 +54,15 @@ class Grouping(NamedTuple):
     marker: Marker | None = None
 
 
+class Pass(NamedTuple):
+    """Work on whole groups that has not started. Only an engine reads ``rows``, of which there are ``size``."""
+
+    rows: Any
+    size: int
+    work: GroupWork[Any]
+    label: str | None
+
+
 @dataclass(frozen=True)
 class Source:
     """A pack as tasks can read it."""
@@ -97,10 +106,11 @@ class Engine(Protocol):
 
     def share(self, pack: Pack) -> Source: ...
 
-    def map_groups(
-        self, work: GroupWork[Result], grouping: Grouping, store: Store, label: str | None
-    ) -> list[Result]:
-        """Run ``work`` once per task, on whole groups, with each group's rows together."""
+    def by_group(self, work: GroupWork[Any], grouping: Grouping, label: str | None) -> Pass:
+        """A pass that runs ``work`` once per task, on whole groups, with each group's rows together."""
+
+    def run(self, passes: Sequence[Pass], store: Store) -> Iterator[list[Any]]:
+        """The tasks' results, pass by pass. The passes may run at once, and then show the first one's label."""
 
     def map_parts(
         self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None

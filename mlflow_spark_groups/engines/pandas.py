@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,16 @@ from mlflow_spark_groups.columns.arrays import positions
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.columns.conversion import dense_vectors
 from mlflow_spark_groups.columns.group_batches import CHUNK_ROWS
-from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Marker, Result, Source, TaskLink
+from mlflow_spark_groups.engines.engine import (
+    NO_ROWS,
+    Grouping,
+    GroupWork,
+    Marker,
+    Pass,
+    Result,
+    Source,
+    TaskLink,
+)
 from mlflow_spark_groups.engines.progress import Progress
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack.reader import Pack
@@ -92,13 +101,19 @@ class PandasEngine:
     def share(self, pack: Pack) -> Source:
         return Source(pack)
 
-    def map_groups(
-        self, work: GroupWork[Result], grouping: Grouping, store: Store, label: str | None
-    ) -> list[Result]:
-        table = _marked(self._table, grouping.keys, grouping.marker) if grouping.marker else self._table
-        batches = _batches(table, grouping.keys[: grouping.depth])
-        with Progress(label, len(table)) as bar:
-            return [work(batches, TaskLink(store.put, bar.advance))]
+    def by_group(self, work: GroupWork[Any], grouping: Grouping, label: str | None) -> Pass:
+        def rows() -> Iterator[pa.RecordBatch]:
+            table = _marked(self._table, grouping.keys, grouping.marker) if grouping.marker else self._table
+            yield from _batches(table, grouping.keys[: grouping.depth])
+
+        return Pass(rows(), len(self._table), work, label)
+
+    def run(self, passes: Sequence[Pass], store: Store) -> Iterator[list[Any]]:
+        for rows, size, work, label in passes:
+            with Progress(label, size) as bar:
+                result = work(rows, TaskLink(store.put, bar.advance))
+                bar.advance(0, size - bar.n)  # a marker leaves rows out
+            yield [result]
 
     def map_parts(
         self, work: Callable[[pa.Table, Put], Result], table: pa.Table, store: Store, label: str | None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.column import names
-from mlflow_spark_groups.engines.engine import Engine, Grouping
+from mlflow_spark_groups.engines.engine import Engine, Grouping, Pass
 from mlflow_spark_groups.errors import InputError
 from mlflow_spark_groups.pack import groups_table
 from mlflow_spark_groups.pack.builder import PackBuilder
@@ -41,7 +42,8 @@ def fit_levels(
     key_count, has_fallbacks = len(job.spec.keys), job.fallback or bool(base and base.has_fallbacks)
     withdrawn |= checkpoint.withdrawn if checkpoint else frozenset()
     builder, results = PackBuilder(store.put, job.spec.scoring_only).close(), list[TaskResult]()
-    for depth in range(key_count, -1, -1) if has_fallbacks else [key_count]:
+    depths, together = list(range(key_count, -1, -1)) if has_fallbacks else [key_count], list[int]()
+    for depth in depths:
         if (
             has_fallbacks
             and job.spec.order_by
@@ -51,8 +53,21 @@ def fit_levels(
                 "The models read their rows as one series, and a fallback would be fitted on many groups' series "
                 "mixed together. Leave out fallback."
             )
-        saved = checkpoint.level(engine, depth, withdrawn, store) if checkpoint else None
-        for result in _run(engine, Level(job, depth, withdrawn, base, saved), store):
+        if depth not in together:
+            # The groups decide which of a base's fallbacks stay, so there the fallbacks wait for them.
+            together = [depth] if base and depth == key_count else depths[key_count - depth :]
+            levels = [
+                Level(
+                    job,
+                    d,
+                    withdrawn,
+                    base,
+                    checkpoint.level(engine, d, withdrawn, store) if checkpoint else None,
+                )
+                for d in together
+            ]
+            running = _run(engine, levels, store)
+        for result in next(running):
             if result.failed_check:
                 candidate, shortcut, reason = result.failed_check
                 logger.warning(
@@ -100,24 +115,28 @@ def fit_levels(
     return builder, spec, figures
 
 
-def _run(engine: Engine, level: Level, store: Store) -> list[TaskResult]:
-    job = level.job
-    label = f"Fitting fallback level {level.depth}" if level.is_fallback else "Fitting groups"
-    if job.fits_on_jvm:
+def _run(engine: Engine, levels: list[Level], store: Store) -> Iterator[list[TaskResult]]:
+    if (job := levels[0].job).fits_on_jvm:
         from mlflow_spark_groups.training.sparkml_groups import fit_on_cluster
 
-        return [fit_on_cluster(engine.df, level, store, label)]
+        yield from ([fit_on_cluster(engine.df, level, store)] for level in levels)
+        return
+    passes = [_pass(engine, level) for level in levels]
+    for level, results in zip(levels, engine.run(passes, store), strict=True):
+        if level.saved and (ids := [ids for result in results for ids in result.resumed]):
+            results += level.saved.restore(engine, np.concatenate(ids), job, store)
+        yield results
+
+
+def _pass(engine: Engine, level: Level) -> Pass:
+    job, spec = level.job, level.job.spec
     marker = parents.marker(job) if level.is_fallback and job.has_parents else None
-    grouping = Grouping(job.spec.keys, level.depth, job.max_rows(level.depth), job.options.seed, marker)
-    source, spec = engine, job.spec
+    grouping = Grouping(spec.keys, level.depth, job.max_rows(level.depth), job.options.seed, marker)
     if job.forecasting and level.is_fallback:
-        source = engine.means(
+        engine = engine.means(
             spec.keys[: level.depth], spec.order_by[0].name, spec.targets[0], names(spec.features)
         )
-    results = source.map_groups(level.fit, grouping, store, label if job.progress else None)
-    if level.saved and (ids := [ids for result in results for ids in result.resumed]):
-        results += level.saved.restore(engine, np.concatenate(ids), job, store)
-    return results
+    return engine.by_group(level.fit, grouping, level.label)
 
 
 def _with_fallback_totals(records: pa.Table, key_count: int) -> pa.Table:

@@ -63,7 +63,8 @@ def measure(
             return None
         work = partial(_measure_groups, level, engine.share(pack), point, select)
         grouping = Grouping(job.spec.keys, level.depth, job.options.max_rows, job.options.seed)
-        results = engine.map_groups(work, grouping, store, "Measuring fallbacks" if job.progress else None)
+        label = "Measuring fallbacks" if job.progress else None
+        (results,) = engine.run([engine.by_group(work, grouping, label)], store)
     finally:
         scratch.discard()
     tables = [table for result in results for table in result]

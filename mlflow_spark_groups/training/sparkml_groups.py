@@ -31,10 +31,10 @@ AT_ONCE = 4  # groups; Spark ML leaves the cluster idle between its many short j
 MOST_GROUPS = 10_000
 
 
-def fit_on_cluster(df: DataFrame, level: Level, store: Store, label: str) -> TaskResult:
+def fit_on_cluster(df: DataFrame, level: Level, store: Store) -> TaskResult:
     job, most = level.job, level.job.max_rows(level.depth)
     with ExitStack() as cleanup, plain_errors():
-        bar = cleanup.enter_context(Progress(label if job.progress else None, 1))
+        bar = cleanup.enter_context(Progress(level.label, 1))
         fitter = InProcess(level.piece_fitter)  # which refuses an estimator that cannot be packed
         task = Task(level, TaskLink(store.put, bar.advance), fitter)
         rows = _used_columns(df, job, level.depth).persist()

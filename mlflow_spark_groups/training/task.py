@@ -51,6 +51,12 @@ class Level:
     def is_fallback(self) -> bool:
         return self.depth < len(self.job.spec.keys)
 
+    @property
+    def label(self) -> str | None:
+        """Of the progress bar, if there is one."""
+        label = f"Fitting fallback level {self.depth}" if self.is_fallback else "Fitting groups"
+        return label if self.job.progress else None
+
     def learners(self) -> dict[str | None, Learner]:
         job, made = self.job, {}
         for name, candidate in job.candidates.items():

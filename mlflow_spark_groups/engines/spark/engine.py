@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from operator import methodcaller
@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from mlflow_spark_groups.columns.column import Column, is_number
-from mlflow_spark_groups.engines.engine import NO_ROWS, Grouping, GroupWork, Marker, Result, Source, TaskLink
+from mlflow_spark_groups.engines.engine import (
+    NO_ROWS,
+    Grouping,
+    GroupWork,
+    Marker,
+    Pass,
+    Result,
+    Source,
+    TaskLink,
+)
 from mlflow_spark_groups.engines.spark import dataframes, pack_copies, partitioning, series, shipping, tasks
 from mlflow_spark_groups.engines.spark.shipping import plain_errors
 from mlflow_spark_groups.errors import InputError
@@ -90,9 +99,7 @@ class SparkEngine:
     def share(self, pack: Pack) -> Source:
         return pack_copies.for_executors(self.df.sparkSession, pack)
 
-    def map_groups(
-        self, work: GroupWork[Result], grouping: Grouping, store: Store, label: str | None
-    ) -> list[Result]:
+    def by_group(self, work: GroupWork[Any], grouping: Grouping, label: str | None) -> Pass:
         depth, limit, marker = grouping.depth, grouping.max_rows, grouping.marker
         rows, types = self._rows, self._types
         with plain_errors():
@@ -111,8 +118,13 @@ class SparkEngine:
                 deal = self._deal(depth)[0]
             else:  # one task, and nothing to count
                 deal = methodcaller("repartition", 1)
-            arranged = self._sorted(deal(rows), depth, limit)
-            return tasks.run(arranged, partial(_on_groups, work, types), store, label, total)
+            return Pass(
+                self._sorted(deal(rows), depth, limit), total, partial(_on_groups, work, types), label
+            )
+
+    def run(self, passes: Sequence[Pass], store: Store) -> Iterator[list[Any]]:
+        with plain_errors():
+            return iter(tasks.run(passes, store))
 
     @cached_property
     def _rows(self) -> DataFrame:
@@ -153,8 +165,7 @@ class SparkEngine:
             table.take(pa.array(range(at, min(at + size, len(table))))) for at in range(0, len(table), size)
         ]
         numbers = self.df.sparkSession.range(len(parts), numPartitions=len(parts))
-        with plain_errors():
-            return tasks.run(numbers, partial(_on_part, work, parts), store, label, len(table))
+        return next(self.run([Pass(numbers, len(table), partial(_on_part, work, parts), label)], store))
 
 
 def _on_groups(

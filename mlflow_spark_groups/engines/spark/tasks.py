@@ -5,16 +5,16 @@ from __future__ import annotations
 import logging
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from mlflow_spark_groups.engines.engine import Result, TaskLink
+from mlflow_spark_groups.engines.engine import GroupWork, Pass, TaskLink
 from mlflow_spark_groups.engines.spark import crashes, pack_copies, partitioning, shipping
 from mlflow_spark_groups.engines.spark.progress import Reporter, task_progress
 from mlflow_spark_groups.errors import AccessError, InputError, TrainingError
@@ -25,27 +25,37 @@ from mlflow_spark_groups.storage.store import Store
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-Work = Callable[[Iterator[pa.RecordBatch], TaskLink], Result]
 logger = logging.getLogger(__name__)
 
 
-def run(df: DataFrame, work: Work[Result], store: Store, label: str | None, rows: int) -> list[Result]:
-    """``rows`` is what the tasks' progress will add up to."""
+def run(passes: Sequence[Pass], store: Store) -> list[list[Any]]:
+    """One Spark job for all passes. It starts with the last, which as a rule has the fewest and longest tasks."""
     from pyspark import StorageLevel
     from pyspark.errors import PySparkException
 
     job = uuid.uuid4().hex
     store.put(_marker(job), b"1")
-    with task_progress(df.sparkSession, label, rows) as reporter, ExitStack() as cleanup:
+    spark, rows = passes[0].rows.sparkSession, sum(each.size for each in passes)
+    with task_progress(spark, passes[0].label, rows) as reporter, ExitStack() as cleanup:
         # A message is a file that was not uploaded or, with no name, a task's result.
-        task = shipping.ship(partial(_run_task, work, store, job, reporter))
-        messages = df.mapInArrow(task, "name string, body binary")
+        parts = [
+            each.rows.mapInArrow(
+                shipping.ship(partial(_run_task, each.work, number, store, job, reporter)),
+                "name string, body binary",
+            )
+            for number, each in enumerate(passes)
+        ]
+        messages = reduce(lambda later, earlier: later.union(earlier), reversed(parts))
         try:
             cleanup.callback(messages.persist(StorageLevel.DISK_ONLY).unpersist)
             gather = _collect
         except PySparkException:  # Databricks serverless refuses to cache
             gather = _stream
-        return gather(messages, store)
+        results = gather(messages, store)
+    by_pass = [[result for own, result in results if own == number] for number in range(len(passes))]
+    for mistake in (result for found in by_pass for result in found if isinstance(result, InputError)):
+        raise mistake
+    return by_pass
 
 
 def _marker(job: str) -> str:
@@ -59,7 +69,7 @@ def _collect(messages: DataFrame, store: Store) -> list[Any]:
     notices = crashes.retried(
         lambda: messages.select("name", F.when(F.isnull("name"), F.col("body"))).collect()
     )
-    results = [_result(body) for name, body in notices if name is None]
+    results = [pickle.loads(body) for name, body in notices if name is None]
     if undelivered := [name for name, _ in notices if name]:
         _relay(messages, undelivered, store)
     return results
@@ -74,16 +84,10 @@ def _stream(messages: DataFrame, store: Store) -> list[Any]:
             if name:
                 store.put(name, body)
             else:
-                results.append(_result(body))
+                results.append(pickle.loads(body))
         return results
 
     return crashes.retried(read)
-
-
-def _result(body: bytes) -> Any:
-    if isinstance(result := pickle.loads(body), InputError):
-        raise result
-    return result
 
 
 def _relay(messages: DataFrame, names: list[str], store: Store) -> None:
@@ -104,7 +108,12 @@ def _relay(messages: DataFrame, names: list[str], store: Store) -> None:
 
 
 def _run_task(
-    work: Work[Result], store: Store, job: str, reporter: Reporter, batches: Iterator[pa.RecordBatch]
+    work: GroupWork[Any],
+    number: int,
+    store: Store,
+    job: str,
+    reporter: Reporter,
+    batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     def message(name: str | None, body: bytes) -> pa.RecordBatch:
         return pa.record_batch({"name": pa.array([name], pa.string()), "body": pa.array([body], pa.binary())})
@@ -132,6 +141,6 @@ def _run_task(
             result = mistake
         for name, path in waiting.items():
             yield message(name, path.read_bytes())
-    yield message(None, pickle.dumps(result))
+    yield message(None, pickle.dumps((number, result)))
     for _ in batches:  # Spark ends a worker that leaves input unread, and the next task would start cold
         pass
