@@ -50,7 +50,7 @@ def calibrate(
         spec = replace(spec, pool=sample.pool(base.pool if base else []))
         logger.info("The weights n / (n + k) have k = %s, from level 1 down.", spec.pool)
         records.set_blends(spec.pool)
-        records.fill(METRIC + POOLED + spec.select, sample.by_group())
+        records.fill(METRIC + POOLED + spec.select, sample.by_group(), records.is_blend_measured())
     if spec.interval:
         for level in np.unique(records.levels[records.is_new]).tolist():
             given = (*sample.residuals(level), *records.kinship(level), spec.interval)
@@ -70,6 +70,7 @@ class _Records:
         self.fit_rows = table["fit_rows"].fill_null(1).to_numpy()
         self.is_fitted = np.asarray(pc.equal(table["origin"], FITTED))
         self.is_new = self.is_fitted & (self.entries >= 0)
+        self.is_rejected = np.asarray(pc.equal(table["status"], "rejected"))
         self.above = self.index.match(self.keys, len(table))  # for each level, each record's row there
 
     def column(self, name: str) -> pa.Array:
@@ -84,6 +85,11 @@ class _Records:
         earlier = self.column(name)
         filled = pc.if_else(self.is_new if where is None else where, pa.array(values, earlier.type), earlier)
         self.table = groups_table.replace(self.table, **{name: filled})
+
+    def is_blend_measured(self) -> np.ndarray:
+        """A carried fallback may have seen the held-out rows, so a blend with it has no metric."""
+        is_carried = np.append(~self.is_fitted, False)
+        return (self.is_new | self.is_rejected) & ~is_carried[np.array(self.above)].any(axis=0)
 
     def set_blends(self, strengths: list[float]) -> None:
         """Give each model its weight, and the rest to its parent's own blend. So levels go from the top down."""
@@ -218,8 +224,10 @@ class _Sample:
         return strengths
 
     def by_group(self) -> np.ndarray:
-        """The metric of each record's last prediction."""
-        return self._measure(np.arange(len(self.owners)), self.sizes, self.values[self._key_count])
+        """The metric of what the pack answers for each record. For a rejected group, its parent answers."""
+        own, parent = self.values[self._key_count], self.values[self._key_count - 1]
+        answers = np.where(self._records.is_rejected[self.owners, None], parent, own)
+        return self._measure(np.arange(len(self.owners)), self.sizes, answers)
 
     def residuals(self, level: int) -> tuple[np.ndarray, np.ndarray]:
         """A level's absolute errors, and the record of the model that made each."""

@@ -48,20 +48,21 @@ class Base:
         classifies = list(map(estimators.classifies, job.candidates.values()))
         differences = compatibility.differences(pack, job.spec, job.spec.functions_digest, classifies)
         base = cls(engine.share(pack), allow_fewer_rows, next(differences, None))
-        starts_pooling = job.options.pool and not pack.spec.pool
-        if base.difference or starts_pooling or (job.fallback and not base.has_fallbacks):
+        why, remedy = None, "Pass the rows of all groups, undo that change, or train without base."
+        if base.difference:
+            why = f"their models cannot be carried, because {base.difference}"
+        elif (job.options.pool and not pack.spec.pool) or (job.fallback and not base.has_fallbacks):
+            why = "new fallbacks would not see their rows"
+        elif job.options.pool and job.options.interval:
+            why = "the interval of a blend can be measured only with fallbacks that are fitted again"
+            remedy = "Pass the rows of all groups: those that have not changed are still carried."
+        if why:
             table, given = pack.groups(), engine.distinct_keys(keys)
             absent = _absent(pack, table, given) & (table["entry"].to_numpy() >= 0)
-            why = (
-                f"their models cannot be carried, because {base.difference}"
-                if base.difference
-                else "new fallbacks would not see their rows"
-            )
             if absent.any():
                 example = keyed.describe(keys, keys_of(table, len(keys)), int(absent.argmax()))
                 raise InputError(
-                    f"The data lacks {absent.sum():,} of base's groups, such as {example}, and {why}. Pass the rows "
-                    "of all groups, undo that change, or train without base."
+                    f"The data lacks {absent.sum():,} of base's groups, such as {example}, and {why}. {remedy}"
                 )
         if base.difference:
             logger.info("Every group is fitted again, because %s.", base.difference)

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import mlflow_spark_groups as sg
-from mlflow_spark_groups.errors import TrainingError
+from mlflow_spark_groups.errors import InputError, TrainingError
 from mlflow_spark_groups.training import calibration, job, task
 from tests.support.data import assert_close, to_spark, trained
 
@@ -194,12 +194,27 @@ def test_a_retrain_keeps_the_predictions_of_the_groups_that_it_carries(is_whole)
         {"group_by": KEY, "test_size": 8, "pool": True, "interval": 0.9},
     )
     first, changed = trained(df, Ridge(), **options), df.assign(sales=df.sales + (df.store == 4))
-    second = trained(changed if is_whole else changed.query("store == 4"), Ridge(), base=first, **options)
+    if not is_whole:
+        changed = changed.query("store == 4")
+        with pytest.raises(InputError, match=r"lacks 11 of base's groups.*interval of a blend"):
+            trained(changed, Ridge(), base=first, **options)
+        del options["interval"]
+        first = trained(df, Ridge(), **options)
+    second = trained(changed, Ridge(), base=first, **options)
     others, four = df.query("store != 4"), df.query("store == 4")
     pd.testing.assert_frame_equal(second.transform(others), first.transform(others))
     assert second.groups.own_weight.tolist() == first.groups.own_weight.tolist()
     assert_close(second.predict(four), by_hand(second, four))
-    assert second.transform(four).prediction_upper.notna().all()
+    assert second.transform(four).notna().drop(columns="region").all(axis=None)
+    assert second.groups.pooled_rmse.isna().sum() == (0 if is_whole else 1)
+
+
+def test_a_rejected_group_counts_by_the_parent_that_answers_for_it():
+    df = simulated(1, np.full(12, 60))
+    model = trained(df, Ridge(), features=X, test_size=20, pool=True, gate="rmse < 1.05")
+    rejected = model.groups.query("status == 'rejected'")
+    assert 0 < len(rejected) < 12
+    assert_close(rejected.pooled_rmse, rejected.parent_rmse)
 
 
 def test_a_resumed_job_gives_the_pack_of_an_unbroken_one(tmp_path, monkeypatch):
