@@ -17,7 +17,7 @@ from mlflow_spark_groups.errors import InputError
 def key_columns(keys: Any, columns: Sequence[Column]) -> list[pa.Array]:
     """Takes one key, a collection of keys, an index, or a frame with the key in its columns or its index."""
     wanted = names(columns)
-    if isinstance(keys, pd.DataFrame) and set(wanted) <= set(keys.index.names) - set(keys.columns):
+    if isinstance(keys, pd.DataFrame) and set(wanted) <= set(keys.index.names):
         keys = keys.index
     if isinstance(keys, pd.MultiIndex) and set(wanted) <= set(keys.names):
         keys = keys.to_frame(index=False)

@@ -166,8 +166,10 @@ def _assemble(parts: list[tuple[Pack, pa.Table]], spec: Spec, note: str) -> Pack
     shares = [
         Share(pack, mask) for pack, mask in zip(stored.values(), np.split(is_used, ends[:-1]), strict=True)
     ]
-    facts = parts[0][0].manifest.facts
-    facts = facts | {"edits": "; ".join(filter(None, [facts.get("edits"), note]))[-1000:]}
+    facts = dict(parts[0][0].manifest.facts)
+    facts["edits"] = "; ".join(filter(None, [facts.get("edits"), note]))[-1000:]
+    if len(parts) > 1:
+        facts.pop("coverage", None)  # which says nothing of the other pack's intervals
     return _pack(table, [share for share in shares if share.is_used.any()], spec, facts)
 
 

@@ -18,7 +18,7 @@ class Finding(NamedTuple):
 
 def findings(groups: Groups, facts: Mapping[str, str], interval: float | None) -> Iterator[Finding]:
     if standing := Standing.of(groups.table, len(groups.keys), groups.headline):
-        yield _own_models(standing)
+        yield _own_models(standing, int(groups.is_group.sum()))
         if standing.pooled is not None:
             yield _blend(standing, standing.pooled)
     if NAIVE + groups.headline in groups.metrics:
@@ -48,7 +48,7 @@ def _outcomes(metric: str, value: float, rivals: dict[str, float]) -> tuple[str,
     return text, bool(outcomes["worse than"])
 
 
-def _own_models(standing: Standing) -> Finding:
+def _own_models(standing: Standing, count: int) -> Finding:
     rivals = {"their parents": standing.parent, "one global model": standing.global_model}
     if standing.parent == standing.global_model:  # as with one key column, where they are the same model
         rivals = {"one global model": standing.global_model}
@@ -59,6 +59,10 @@ def _own_models(standing: Standing) -> Finding:
         f"{standing.worse:,} of {standing.groups:,} groups ({percent(standing.worse / standing.groups)}) "
         "lose to their parent."
     )
+    if unmeasured := count - standing.groups:
+        evidence += (
+            f" This leaves out {unmeasured:,} of {count:,} groups, which were not measured against a parent."
+        )
     if needs_pooling := loses and standing.pooled is None:
         evidence += " Train with pool=True to blend each with its parent."
     return Finding(f"The groups' own models are {outcome}.", evidence, needs_pooling)

@@ -252,3 +252,14 @@ def test_spark_scores_an_edited_pack_from_sent_copies(spark, monkeypatch, tmp_pa
     assert_close(result.prediction, predict_each(models, result))
     intercepts = edited.apply(lambda model: np.sum(model.intercept_), spark=spark).value
     assert intercepts.to_dict() == {key: np.sum(models[key].intercept_) for key in range(1, 6)}
+
+
+def test_a_key_may_be_named_like_a_column_of_the_groups_table():
+    model = trained(sales().rename(columns={"store": "origin"}), Ridge(), group_by="origin")
+    assert list(model.drop(model.groups.iloc[1:])) == [model.groups.index[0]]
+
+
+def test_a_merged_pack_claims_no_coverage():
+    model = trained(sales(), Ridge(), test_size=0.5, interval=0.8)
+    assert "coverage" in pack_of(model).manifest.facts
+    assert "coverage" not in pack_of(model.merge(model)).manifest.facts

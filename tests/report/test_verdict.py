@@ -42,3 +42,8 @@ def test_training_metrics_are_called_so():
     table = groups_table(2, r2=None, rmse=None, mae=None, train_r2=[0.9, 0.8])
     assert "train_r2 is measured on training rows" in summary(render(table, ["k"], {}))
     assert "training rows" not in top()
+
+
+def test_the_verdict_says_how_many_groups_it_leaves_out():
+    assert "leaves out 1 of 2 groups" in top(parent_mae=[2.5, np.nan], global_mae=[4.0, np.nan])
+    assert "leaves out" not in top(parent_mae=[2.5, 0.5], global_mae=[4.0, 4.0])
