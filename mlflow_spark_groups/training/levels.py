@@ -1,4 +1,4 @@
-"""The driver's side of a job: the groups, then each level of fallbacks, then what stays of the base."""
+"""The driver's side of a job: the groups and each level of fallbacks, then what stays of the base."""
 
 from __future__ import annotations
 
