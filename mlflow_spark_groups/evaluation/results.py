@@ -81,10 +81,12 @@ class Comparison:
 
         winner = _better(metric, by_group[CHAMPION], by_group[CHALLENGER])
         # Promoting a model must not cost a group answers that it had, and any answer beats none.
-        missed = [tally.counts[f"unanswered {i}"] for i in range(2)]
+        # A forecaster does not miss the rows that it was fitted on.
+        unanswered = [tally.counts[f"unanswered {i}"] for i in range(2)]
+        missed = [unanswered[i] - tally.counts[f"history {i}"] for i in range(2)]
         labelled = tally.counts["rows"] - tally.counts["unlabelled"]
         winner[missed[1] > missed[0]] = CHAMPION
-        winner[(missed[0] == labelled) & (missed[1] < labelled)] = CHALLENGER
+        winner[(missed[0] == labelled) & (unanswered[1] < labelled)] = CHALLENGER
         is_own = (levels["challenger_level"] == len(trial.keys)).to_numpy(bool, na_value=False)
         better = np.flatnonzero((winner == CHALLENGER) & is_own)
         improved = (

@@ -22,6 +22,7 @@ class Split:
     cv: int | None
     is_ordered: bool  # a fold then trains only on the rows before its window
     seed: int
+    season: int = 1  # a window before the last must leave a forecaster this many rows
 
     @property
     def count(self) -> int:
@@ -41,7 +42,8 @@ class Split:
             held = sizes // self.count + (from_end <= sizes % self.count)
             return held * (sizes - held[-1] >= FEWEST_PER_SIDE)
         left = sizes - window * (from_end if self.is_ordered else 1)
-        return window * ((left >= FEWEST_PER_SIDE) & (window * from_end <= sizes))
+        fewest = np.maximum(FEWEST_PER_SIDE, self.season * (from_end > 1))
+        return window * ((left >= fewest) & (window * from_end <= sizes))
 
     def fold_of_rows(self, sizes: np.ndarray) -> np.ndarray:
         """For groups end to end, the fold that holds each row out."""

@@ -40,6 +40,7 @@ class _Answers(NamedTuple):
     predicted: np.ndarray
     probabilities: np.ndarray | None
     bounds: Sequence[np.ndarray]  # the lower and the upper, or none
+    is_history: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,8 @@ class Trial:
         measured = np.logical_and.reduce([labelled, *(found.answered for found in answers)])
         left_out = {"unlabelled": ~labelled, "unanswered": labelled & ~measured}
         left_out |= {f"unanswered {i}": labelled & ~found.answered for i, found in enumerate(answers)}
+        for i, found in enumerate(answers):
+            left_out[f"history {i}"] = labelled & (False if found.is_history is None else found.is_history)
         counts = {name: np.bincount(group[rows], minlength=count) for name, rows in left_out.items()}
         counts["rows"] = np.bincount(group, minlength=count)
         sizes = counts["rows"] - counts["unlabelled"] - counts["unanswered"]
@@ -171,6 +174,7 @@ class Trial:
             predicted,
             probabilities,
             scores.bounds if COVERAGE in self.names else (),
+            scores.is_history,
         )
 
     def _truth(self, given: Mapping[str, pa.Array]) -> np.ndarray:

@@ -61,9 +61,8 @@ class ForecastBatch:
             self._answer(forecaster(self.pack, int(entries[members[0]])), members)
         is_answered = ~np.isnan(self.found[0])
         self._warn(is_answered, entries >= 0)
-        return Scores(
-            self.pack.spec.outputs, [self.found[0]], np.where(is_answered, levels, -1), tuple(self.found[1:])
-        )
+        levels = np.where(is_answered, levels, -1)
+        return Scores(self.pack.spec.outputs, [self.found[0]], levels, tuple(self.found[1:]), self.is_past)
 
     def _answer(self, model: Forecaster, rows: np.ndarray) -> None:
         ticks, regressors = self.ticks[rows], {name: column[rows] for name, column in self.regressors.items()}

@@ -72,6 +72,7 @@ class Scores(NamedTuple):
     values: list[np.ndarray]  # meaningless in rows that no model answered
     levels: np.ndarray  # -1 in those rows
     bounds: tuple[np.ndarray, ...] = ()  # the lower and the upper, if the pack has intervals
+    is_history: np.ndarray | None = None  # the unanswered rows that lie in or before a forecaster's history
 
     def to_numpy(self) -> dict[str, np.ndarray]:
         """An unanswered row is NaN among floats, and None among anything else."""

@@ -34,6 +34,7 @@ class Forecasting(NamedTuple):
     step: Step
     season: int  # of the naive forecast, and of MASE's scale
     settings: Settings
+    longest_season: int  # of the candidates' own
 
 
 def are_forecasters(estimator: object, freq: object = None) -> bool:
@@ -98,7 +99,8 @@ def plan_forecasts(
         step = calendar.infer([calendar.to_ticks(times, time) for times in sample], time)
     else:
         step = Step.parse(arguments["freq"], time)
-    return Forecasting(step, _season(models, step), settings)
+    longest = max(library.season(model) for library, model in models)
+    return Forecasting(step, _season(models, step), settings, longest)
 
 
 def _time_column(roles: Mapping[str, list[str]], columns: Mapping[str, Column]) -> Column:

@@ -99,7 +99,8 @@ class Job:
 
     @property
     def split(self) -> Split:
-        return Split(self.options.test_size, self.options.cv, bool(self.spec.order_by), self.options.seed)
+        options, season = self.options, self.forecasting.longest_season if self.forecasting else 1
+        return Split(options.test_size, options.cv, bool(self.spec.order_by), options.seed, season)
 
     @property
     def has_parents(self) -> bool:

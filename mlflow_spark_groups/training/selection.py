@@ -212,14 +212,22 @@ def _predict(learner: Learner, fitted: Fitted, rows: Batch, job: Job) -> Predict
     return found
 
 
+def _deciding(job: Job, found: Predictions) -> tuple[str, str]:
+    return job.metrics.select_for(found.classify), "accuracy" if found.classify else "mae"
+
+
 def _choose(attempts: Sequence[Attempt], scores: Sequence[Scores], job: Job) -> np.ndarray:
-    """Per group, the best candidate by these scores. The first wins ties, and NaN loses to all but a failure."""
-    losses = np.where([attempt.errors.astype(bool) for attempt in attempts], np.inf, 1e300)
+    """Per group, the best candidate by these scores. The first wins ties, and NaN loses to all but a failure.
+
+    Where no candidate has a value, as for R² of a constant, the plain error decides.
+    """
+    has_failed = np.array([attempt.errors.astype(bool) for attempt in attempts])
+    chosen, plain = np.full((2, *has_failed.shape), np.nan)
     for i, attempt in enumerate(attempts):
-        if attempt.predictions is not None:
-            name = job.metrics.select_for(attempt.predictions.classify)
-            np.fmin(loss(name, scores[i][name]), 1e300, out=losses[i], where=np.isfinite(losses[i]))
-    return losses.argmin(axis=0)
+        if (found := attempt.predictions) is not None:
+            chosen[i], plain[i] = (loss(name, scores[i][name]) for name in _deciding(job, found))
+    losses = np.where((np.isnan(chosen) | has_failed).all(axis=0), plain, chosen)
+    return np.where(has_failed, np.inf, np.fmin(losses, 1e300)).argmin(axis=0)
 
 
 def _unflattered(attempts: Sequence[Attempt], job: Job) -> Predictions:
@@ -231,10 +239,11 @@ def _unflattered(attempts: Sequence[Attempt], job: Job) -> Predictions:
     found = [attempt.predictions for attempt in attempts if attempt.predictions is not None]
     if len(found) == 1:
         return found[0]
-    sizes, name = found[0].sizes, job.metrics.select_for(found[0].classify)
+    sizes, deciding = found[0].sizes, _deciding(job, found[0])
     is_odd, winners = positions(sizes) % 2 == 1, []
     for half in (is_odd, ~is_odd):
-        scores = [job.metrics.measure(held_out.where(each, half), job.binary, name) for each in found]
+        halves = [held_out.where(each, half) for each in found]
+        scores = [{n: job.metrics.measure(each, job.binary, n)[n] for n in deciding} for each in halves]
         winners.append(np.repeat(_choose(attempts, scores, job), sizes))
     chosen = np.where(is_odd, winners[1], winners[0]), np.arange(len(is_odd))
     mixed: dict[str, Any] = {

@@ -23,8 +23,9 @@ class SeriesBatch:
 
     def __init__(self, rows: Rows) -> None:
         assert rows.job.forecasting
-        self.step, self.season, settings = rows.job.forecasting
+        self.step, self.season, settings, _ = rows.job.forecasting
         self.rows, self.time, target = rows, settings.time, rows.table[rows.job.spec.targets[0]]
+        self.enough_rows = max(2 * self.season, 10)  # for most models to fit
         self.ticks = calendar.to_ticks(rows.table[self.time.name], self.time)
         self.regressors = {name: _floats(rows.table[name]) for name in settings.features}
         # A library fits integers and float32 in its own way, so they stay as they are.
@@ -57,7 +58,8 @@ class SeriesBatch:
     def usable_means(self) -> Rows:
         """For fallbacks: the rows without what a few of their series may have spoilt.
 
-        That is a period off the grid of the others and, if no candidate takes gaps, all before the last gap.
+        That is a period off the grid of the others and, if no candidate takes gaps, all but one unbroken run:
+        the last that has two seasons and ten periods, or else the longest.
         """
         libraries = [(library_of(model), model) for model in self.rows.job.candidates.values()]
         takes_gaps = any(library and library.takes_gaps(model) for library, model in libraries)
@@ -65,6 +67,8 @@ class SeriesBatch:
         for span in map(self.rows.span, range(len(self.rows))):
             positions = Grid.fit(self.ticks[span], self.step, self.time.zone)[1]
             (kept,) = (positions != MISSING).nonzero()
-            first = 0 if takes_gaps else np.flatnonzero(np.r_[True, np.diff(positions[kept]) > 1])[-1]
-            is_usable[span][kept[first:] if len(kept) else slice(None)] = True
+            if not takes_gaps:
+                runs = np.split(kept, np.flatnonzero(np.diff(positions[kept]) > 1) + 1)
+                kept = max(reversed(runs), key=lambda run: min(len(run), self.enough_rows))
+            is_usable[span][kept if len(kept) else slice(None)] = True
         return self.rows.where(is_usable)

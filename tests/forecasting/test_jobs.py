@@ -208,3 +208,45 @@ def test_a_fit_function_may_still_return_a_forecaster():
     assert np.unique(model.predict(of(rows, "Oslo"))) == of(rows, "Oslo")["sales"].iloc[-1]
     with pytest.raises(InputError, match="holds no forecasters"):
         model.forecast(1)
+
+
+def test_a_series_that_starts_with_zeros_gets_its_best_candidate():
+    rows = series("Oslo", pd.date_range("2024-01-01", periods=70))
+    rows.loc[:49, "sales"] = 0
+    model = train(rows, {"mean": models.HistoricAverage(), "last": models.Naive()}, test_size=7, cv=3)
+    assert model.groups["candidate"]["Oslo"] == "last"
+    assert np.isfinite(model.groups["mase"]["Oslo"])
+
+
+def test_a_longer_series_never_fails_where_a_shorter_one_fits():
+    rows = monthly({str(length): length for length in range(14, 36)})
+    groups = train(rows, models.SeasonalNaive(7), test_size=7, cv=3).groups
+    assert groups["test_rows"].to_dict() == {str(n): 7 * min(n // 7 - 1, 3) for n in range(14, 36)}
+
+
+def test_a_stray_row_does_not_take_a_fallback_s_history():
+    rows = monthly({"Oslo": 30, "Bergen": 30})
+    faulty = [series("Oslo", pd.to_datetime(["2022-10-01"])), series("early", MONTHS[:20]).drop(3)]
+    with pytest.warns(GroupsWarning, match="2 of 3 groups failed"):
+        model = train(pd.concat([rows, *faulty]), models.Naive(), fallback=True, max_failed=1)
+    assert model.fallbacks["fit_rows"].tolist() == [30]
+    found = of(model.forecast(1), "early").iloc[0]
+    assert found["month"] == pd.Timestamp("2022-07-01")
+    assert found["prediction"] == pytest.approx(rows["sales"][rows["month"] == MONTHS[-1]].mean())
+
+
+def test_a_challenger_does_not_lose_by_the_rows_that_it_was_fitted_on():
+    rows = monthly({"Oslo": 48, "Bergen": 48})
+    old = train(rows[rows["month"] < "2023-01"], models.HistoricAverage())
+    new = train(rows[rows["month"] < "2023-07"], models.SeasonalNaive(12))
+    with pytest.warns(GroupsWarning):
+        result = sg.compare(old, new, rows[rows["month"] >= "2023-01"])
+    assert result.improved == sg.compare(old, new, rows[rows["month"] >= "2023-07"]).improved != []
+
+
+def test_months_among_days_fail_though_the_model_takes_gaps():
+    from sktime.forecasting.naive import NaiveForecaster
+
+    rows = pd.concat([series("daily", pd.date_range("2020-01-01", periods=90)), series("monthly", MONTHS)])
+    with pytest.warns(GroupsWarning, match="a row only every 31 steps"):
+        assert list(train(rows, NaiveForecaster(), max_failed=1)) == ["daily"]

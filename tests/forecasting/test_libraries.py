@@ -233,3 +233,10 @@ def test_prophet_takes_gaps_and_a_change_of_clocks_quietly(caplog, capfd):
     local = times[-8:].tz_localize(None)
     expected = own.predict(pd.DataFrame({"ds": local.unique()})).set_index("ds")["yhat"][local]
     assert_allclose(found["prediction"], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("freq", ["W-SUN", "W-THU"])
+def test_sktime_finds_the_seasons_of_weeks(freq):
+    rows = series("Oslo", pd.date_range("2020-01-01", periods=40, freq=freq))
+    expected = theta().fit(rows.set_index("month")["sales"].to_period()).predict([1, 2])
+    assert_allclose(train(rows, theta()).forecast(2)["prediction"], expected)

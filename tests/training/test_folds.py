@@ -125,3 +125,9 @@ def test_select_picks_the_candidate_and_the_table_shows_all():
 def test_options_that_do_not_fit_are_refused(estimator, options, message):
     with pytest.raises(InputError, match=message):
         trained(sales(), estimator, **options)
+
+
+def test_the_plain_error_chooses_where_the_metric_has_no_value():
+    candidates = {"far": Ridge(1e9), "near": Ridge()}
+    model = trained(sales(), candidates, test_size=10, select=lambda truth, predicted: np.nan)
+    assert set(model.groups.candidate) == {"near"}

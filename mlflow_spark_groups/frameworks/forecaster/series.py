@@ -12,6 +12,8 @@ from mlflow_spark_groups.columns.calendar import MISSING, Grid, Step
 from mlflow_spark_groups.columns.column import Column
 from mlflow_spark_groups.errors import InputError
 
+_REGULAR_JUMPS = 5  # so many of about one length are no chance gaps
+
 
 class SeriesError(InputError):
     """A series' rows cannot be fitted, or a date cannot be forecast."""
@@ -80,6 +82,15 @@ class Series(NamedTuple):
             raise SeriesError(
                 f"The series has no value for {first}, and {model_name} cannot take gaps (the step is "
                 f"{self.grid.step}). Add the missing periods, with 0 if nothing happened, or {other}."
+            )
+
+    def require_own_step(self) -> None:
+        """A model that takes gaps would read months among days, and forecast a month's total for each day."""
+        jumps = np.diff(self.positions)
+        if len(jumps) >= _REGULAR_JUMPS and 1 < jumps.min() >= 0.8 * jumps.max():
+            raise SeriesError(
+                f"The series has a row only every {int(np.median(jumps))} steps, and the step is {self.grid.step}. "
+                "Train such series in a pack of their own."
             )
 
     def seasonal_naive(self, positions: np.ndarray, season: int) -> np.ndarray:

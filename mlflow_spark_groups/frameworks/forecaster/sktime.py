@@ -28,7 +28,8 @@ def _index(grid: Grid, first: int, count: int) -> pd.Index:
     if unit in ("us", "D", "B"):
         moment = pd.Timestamp(start, unit="us").as_unit("ns")
         if (unit, length) == ("D", 7):
-            return pd.date_range(moment, periods=count, freq=pd.offsets.Week(weekday=moment.weekday()))
+            week = pd.offsets.Week(weekday=(moment.weekday() - 1) % 7)  # which is named by its last day
+            return pd.period_range(moment, periods=count, freq=week)
         return pd.date_range(moment, periods=count, freq=f"{length}D" if unit == "D" else str(grid.step))
     start = start if (unit, length) == ("", 1) else first
     return pd.RangeIndex(start, start + count)

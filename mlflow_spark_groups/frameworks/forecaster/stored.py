@@ -85,8 +85,9 @@ class Forecaster:
         return {name: regressors[name] for name in self.history.regressors}
 
     def periods_after(self, tick: int, count: int) -> np.ndarray:
-        """The ticks of the next periods."""
+        """The ticks of the next periods that lie beyond the history too, which for a fallback may be longer."""
         grid = self.history.grid
+        tick = max(tick, int(grid.ticks(np.array([self.last]))[0]))
         ticks = grid.ticks(grid.nearest(np.array([tick])) + np.arange(count + 1))
         return ticks[ticks > tick][:count]
 

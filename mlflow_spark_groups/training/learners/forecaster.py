@@ -24,7 +24,6 @@ from mlflow_spark_groups.training.series_batch import SeriesBatch
 
 _NOT_COMPILED = "forecasters have no compiled form"
 _NO_BACKTEST = np.zeros(0)
-_FEW_ROWS = 10  # below this, or two seasons, a series' length is the likely cause of a failure
 
 
 class ForecasterLearner:
@@ -48,7 +47,9 @@ class ForecasterLearner:
 
     def _series(self, batch: SeriesBatch, group: int, after: Series | None = None) -> Series:
         series = batch.series(group, self._takes_regressors, after)
-        if not self._takes_gaps:
+        if self._takes_gaps:
+            series.require_own_step()
+        else:
             series.require_no_gaps(type(self.estimator).__name__)
         return series
 
@@ -56,7 +57,7 @@ class ForecasterLearner:
         try:
             series, seed = self._series(batch, group), self._settings.seed
             with time_limit(self.job.timeout), seeded(seed):
-                fitted = self._fit_series(series, batch.season)
+                fitted = self._fit_series(series, batch.enough_rows)
                 model = Forecaster(
                     self.library, fitted, series, seed, backtest, self._half_widths(series, backtest)
                 )
@@ -69,13 +70,13 @@ class ForecasterLearner:
             return Fit(error=describe_error(error))
         return Fit(Entry(FRAMEWORK.kind, None, (), data, _NOT_COMPILED), model)
 
-    def _fit_series(self, series: Series, season: int) -> Any:
+    def _fit_series(self, series: Series, enough_rows: int) -> Any:
         try:
             return self.library.fit(self.estimator, series, self._settings)
         except Exception as error:
-            if len(series.values) >= max(2 * season, _FEW_ROWS):
+            if len(series.values) >= enough_rows:
                 raise
-            remedy = "lower test_size" if self.job.options.test_size else "leave out such series"
+            remedy = "lower test_size or cv" if self.job.options.holds_out else "leave out such series"
             raise SeriesError(
                 f"{type(self.estimator).__name__} could not fit {len(series.values)} rows ({type(error).__name__}: "
                 f"{error}). If they are too few, add a simpler candidate, or {remedy}."
@@ -104,7 +105,8 @@ class ForecasterLearner:
                         steps, {n: x[-count:] for n, x in whole.regressors.items()}
                     )[0]
                 naive[span] = model.history.seasonal_naive(model.last + steps, batch.season)
-                scales[span] = model.history.scale(batch.season)
+                # A history that never changed, as before a launch, has no scale without the window.
+                scales[span] = model.history.scale(batch.season) or whole.scale(batch.season)
             except FAILURES as error:
                 errors[group] = describe_error(error)
         truth = batch.values.astype(np.float64)
