@@ -34,6 +34,10 @@ _DAYS = (
     *("%m/%d/%Y", "%m-%d-%Y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
 )
 _FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
+_NO_NUMBER = (
+    "is not a number. Correct or empty the cell. If the column is text, leave it out, or train an estimator that "
+    "takes text, such as a booster or, for a target, a classifier."
+)
 _UNCLEAR = "may have a thousands separator. Say which mark is the decimal one: --decimal . or --decimal ,"
 
 
@@ -91,7 +95,7 @@ class Sheet:
         wrong = pc.or_(pc.invert(matches(plain, _NUMBER)), pc.match_substring(text, separator))
         if not self.decimal and _all(text.filter(wrong)[:1], _LOOKS_NUMERIC):
             self._refuse(name, wrong, _UNCLEAR)
-        self._refuse(name, wrong, "is not a number. Correct or empty the cell, or do not use the column.")
+        self._refuse(name, wrong, _NO_NUMBER)
         return pc.cast(plain, pa.float64())
 
     def integer(self, name: str) -> Cells:

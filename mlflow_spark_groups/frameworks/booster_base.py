@@ -97,6 +97,8 @@ class BoosterFramework(Framework):
             categories = self.categories(model)
         except NotCompilable:  # the model does not say, so the caller's dtypes stand
             return self.invoke(model, self.read_text(model, rows), method)
+        if _are_misplaced(categories, rows):
+            return self.invoke(model, self.read_text(model, rows), method)
         rows = rows.copy(deep=False)
         for i, dtype in enumerate(rows.dtypes):
             if i in categories:
@@ -106,6 +108,15 @@ class BoosterFramework(Framework):
         if not categories and self.features(model) is None:
             return self.invoke(model, rows.to_numpy(np.float64, na_value=np.nan), method)
         return self.invoke(model, rows, method)
+
+
+def _are_misplaced(categories: Mapping[int, Sequence[Any]], rows: pd.DataFrame) -> bool:
+    """Whether text categories are recorded for a column of numbers, while a column of text has none."""
+    is_text = [dtype.kind in "OU" for dtype in rows.dtypes]
+    return any(text and i not in categories for i, text in enumerate(is_text)) and any(
+        not is_text[i] and any(isinstance(value, str) for value in values) and rows.iloc[:, i].notna().any()
+        for i, values in categories.items()
+    )
 
 
 def _as_category(column: pd.Series, categories: Sequence[Any]) -> pd.Categorical:

@@ -144,7 +144,12 @@ def _categories(booster: Booster, text: str) -> dict[int, Sequence[Any]]:
     longest = max((len(values) for values in lists if not all(isinstance(v, str) for v in values)), default=0)
     extents = _fields(text[: text.index("\n\n")])["feature_infos"][0].split()
     others = [info for i, info in enumerate(extents) if i not in features]
-    if len(features) != len(lists) or (longest and any(_could_be_codes(info, longest) for info in others)):
+    # It saves the parameter `categorical_feature` even where the frame's categories overruled it.
+    is_overruled = any(extents[i].startswith("[") for i in features) or any(
+        info != "none" and not info.startswith("[") for info in others
+    )
+    is_ambiguous = longest and any(_could_be_codes(info, longest) for info in others)
+    if len(features) != len(lists) or is_overruled or is_ambiguous:
         raise NotCompilable("the LightGBM model does not record which of its columns were pandas categories")
     return dict(zip(features, lists, strict=True))
 

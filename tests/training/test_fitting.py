@@ -170,3 +170,15 @@ def test_catboost_classifies_inside_a_search():
             270,
             2,
         )
+
+
+@pytest.mark.parametrize("kind", ["text", "category", "ordered"])
+def test_lightgbm_s_own_list_of_categories_is_not_taken_for_the_frame_s(kind):
+    df, columns = sales(1, 300)[["store", "price"]], ["price", "hour", "code"]
+    hour, code = np.random.default_rng(0).integers(6, size=(2, len(df)))
+    df = df.assign(hour=hour, code=(100 * code).astype(str), sales=df.price + hour % 2 + 3 * (code % 3))
+    typed = df.astype({"code": pd.CategoricalDtype(ordered=kind == "ordered")})
+    estimator = clone(LIGHT).set_params(categorical_feature=[1])
+    expected = clone(estimator).fit(typed[columns], df.sales).predict(typed[columns])
+    given = df if kind == "text" else typed
+    assert_close(trained(given, estimator, features=columns).predict(given), expected)
