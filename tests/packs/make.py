@@ -15,9 +15,16 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import (
+    HistGradientBoostingRegressor,
+    IsolationForest,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
 from sklearn.linear_model import Ridge
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVR
@@ -83,6 +90,26 @@ def others(folder, scratch):
     sg.save_model(sg.load_model(info.model_uri), folder / "fallback")
     yield "fallback", fit_each(DATA, Ridge())[0].predict(ROWS[FEATURES])
 
+    options = {"features": FEATURES, "test_size": 15, "pool": True, "interval": 0.8}
+    alike = DATA.assign(sales=DATA.price + np.random.default_rng(0).normal(size=len(DATA)))
+    pooled = sg.load_model(sg.train(alike, Ridge(), group_by="store", target="sales", **options).model_uri)
+    sg.save_model(pooled, folder / "pooled")
+    weights, parent = (
+        pooled.groups.own_weight[ROWS.store].to_numpy(),
+        pooled.fallback().predict(ROWS[FEATURES]),
+    )
+    assert (weights < 1).all()
+    yield "pooled", weights * predict_each(pooled, ROWS) + (1 - weights) * parent
+
+    further = {
+        "isolation": IsolationForest(n_estimators=3),
+        "clusters": KMeans(2),
+        "mlp": MLPRegressor(hidden_layer_sizes=3),
+    }
+    for name, estimator in further.items():
+        sg.save_model(models := fit_each(DATA, estimator), folder / name, group_by="store")
+        yield name, predict_each(models, ROWS)
+
     (scratch / "kept_line.py").write_text("def predict(slope, rows):\n    return slope * rows.price\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(scratch)
@@ -130,6 +157,12 @@ def others(folder, scratch):
     yield from (("sparkml", expected), ("mleap", expected))
 
 
+def trim(pack):
+    for unread in ("code/*.bz2", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
+        for path in pack.glob(unread):
+            path.unlink()
+
+
 def main():
     folder = Path(__file__).with_name(f"v{FORMAT}")
     folder.mkdir()  # fails if the version has its packs: they are never made again
@@ -143,9 +176,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         expected |= dict(others(folder, Path(scratch)))
     for pack in folder.iterdir():
-        for unread in ("code/*.bz2", "report.html", "groups.csv", "conda.yaml", "python_env.yaml"):
-            for path in pack.glob(unread):
-                path.unlink()
+        trim(pack)
     answers = {name: np.asarray(values).tolist() for name, values in expected.items()}
     (folder / "expected.json").write_text(
         json.dumps({"rows": ROWS.to_dict("list"), "predictions": answers}) + "\n"

@@ -15,7 +15,7 @@ from mlflow_spark_groups.frameworks import entries
 from mlflow_spark_groups.frameworks import sklearn as adapter
 from mlflow_spark_groups.pack.code import pickling
 from mlflow_spark_groups.pack.manifest import FORMAT
-from tests.packs import arrays, make_wide_nodes
+from tests.packs import arrays, make_forecaster, make_wide_nodes
 from tests.packs.make import AWKWARD_ROWS
 from tests.support.data import assert_close, sales, saved
 
@@ -67,7 +67,7 @@ def test_a_kept_pack_opens_whole(pack):
             except sg.GroupsError as error:
                 warnings.warn(str(error), stacklevel=1)
         assert any(all(version in str(w.message) for version in versions) for w in caught)
-    if is_same and model.group_by and pack.name not in ("scoring_only", "function", "awkward"):
+    if is_same and model.group_by and pack.name not in ("scoring_only", "function", "awkward", "pooled"):
         group = rows[rows.store == 0]
         check(model[0].predict(group[model.features]), [expected[row] for row in group.index])
 
@@ -88,6 +88,20 @@ def test_trees_of_scikit_learn_1_10_have_the_recorded_arrays(monkeypatch):
     table = pq.read_table(make_wide_nodes.FOLDER / "entries.parquet")
     rebuilt = [entries.decode(entries.from_table(table, row)) for row in range(len(table))]
     assert arrays.digests(rebuilt) == json.loads((make_wide_nodes.FOLDER / "recorded.json").read_text())
+
+
+def test_a_kept_interval_has_its_recorded_width():
+    model, rows = sg.load_model(Path(__file__).parent / "v2/pooled"), sales(2, 3)
+    scored = model.transform(rows)
+    assert_close(scored.prediction_upper - scored.prediction, model.groups.half_width[rows.store])
+
+
+def test_a_kept_forecaster_repeats_its_last_season():
+    pytest.importorskip("statsforecast")
+    found, past = sg.load_model(make_forecaster.FOLDER).forecast(3), make_forecaster.ROWS[-12:-9]
+    assert found.month.tolist() == (past.month + pd.DateOffset(years=1)).tolist()
+    assert_close(found.prediction, past.sales)
+    assert (found.prediction_lower < found.prediction).all()
 
 
 def test_code_for_another_python_is_refused_and_not_run(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ This file travels alone, so it imports only the standard library. Every logged m
 pyfunc loader, and Spark tasks carry it by value.
 """
 
+import bz2
 import hashlib
 import importlib
 import importlib.util
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = "mlflow_spark_groups"
-PACKAGE_ARCHIVE = f"code/{PACKAGE}.zip"
+PACKAGE_ARCHIVE = f"code/{PACKAGE}.zip.bz2"
 
 
 def private_folder() -> Path:
@@ -60,7 +61,7 @@ def package_folder() -> Path:
 def provide_package(read_archive: Callable[[], bytes]) -> None:
     """Put the shipped package on the path, unless one is installed."""
     if importlib.util.find_spec(PACKAGE) is None:
-        sys.path.append(str(unpack(read_archive())))
+        sys.path.append(str(unpack(bz2.decompress(read_archive()))))
         importlib.invalidate_caches()
 
 
