@@ -20,7 +20,7 @@ from mlflow_spark_groups.pack import shards
 from mlflow_spark_groups.pack.reader import Pack
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, saved, to_spark, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 KEPT = Path(__file__).parents[1] / "packs"
 KEYS = ["region", "store"]
 
@@ -226,6 +226,7 @@ def test_formats_mix(tmp_path):
     assert_close(rejoined.predict(df), df.price * (2 + df.store))
 
 
+@pytest.mark.core
 def test_two_versions_are_scored_side_by_side(spark, tmp_path):
     df = sales(2)
     old, new = trained(df[df.store == 0], Ridge(), fallback=True), trained(df, Ridge(), fallback=True)
@@ -238,6 +239,7 @@ def test_two_versions_are_scored_side_by_side(spark, tmp_path):
         new.transform(old.transform(df, output_col="a"))
 
 
+@pytest.mark.core
 def test_spark_scores_an_edited_pack_from_sent_copies(spark, monkeypatch, tmp_path):
     monkeypatch.setattr(pack_copies, "_reachable", lambda spark, pack: False)
     df = sales()

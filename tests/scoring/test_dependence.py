@@ -13,7 +13,7 @@ import mlflow_spark_groups as sg
 from mlflow_spark_groups.internals import workers
 from tests.support.data import assert_close, sales, saved, to_spark, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 
 
 def series(days=120):
@@ -26,6 +26,7 @@ def differencing():
     return make_pipeline(FunctionTransformer(lambda X: X.diff().fillna(0)), LinearRegression())
 
 
+@pytest.mark.core
 def test_a_pipeline_with_a_lag_is_scored_in_order_and_whole(spark, tiny_batches, tmp_path):
     df = series()
     on_spark = to_spark(spark, df, tmp_path).repartition(3)
@@ -41,6 +42,7 @@ def test_a_pipeline_with_a_lag_is_scored_in_order_and_whole(spark, tiny_batches,
         trained(df, differencing(), order_by="day", fallback=True)
 
 
+@pytest.mark.core
 def test_without_order_by_rows_keep_the_order_in_which_they_came(spark, tiny_batches, tmp_path):
     df = series().sort_values("day")
     scored = (
@@ -104,6 +106,7 @@ def test_a_forecaster_need_not_predict_its_past(days, options):
     assert model.predict(df[:9:-1]).tolist() == [2, 1]
 
 
+@pytest.mark.core
 def test_a_filter_on_the_prediction_stays_above_a_join(spark):
     model = trained(sales(4), Ridge())
     rows = spark.range(60).selectExpr("id % 6 store", "1D price", "1D promo")
@@ -148,6 +151,7 @@ def test_a_lag_of_a_rare_flag_is_found_and_is_not_taken_for_reordering(promoting
         model.predict(df.drop(columns="day"))
 
 
+@pytest.mark.core
 def test_filling_gaps_is_found_without_gaps_and_an_unnoticed_lag_still_gets_its_order(spark, tmp_path):
     df = series().assign(sales=lambda d: d.price)
     filling = make_pipeline(FunctionTransformer(lambda X: X.ffill().fillna(0)), LinearRegression())

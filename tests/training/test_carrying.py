@@ -12,7 +12,7 @@ import mlflow_spark_groups as sg
 from tests.support.data import FEATURES, assert_close, sales, to_spark, trained
 from tests.support.recording import Recording
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 PLAIN = {"predict": lambda model, rows: model.predict(rows[FEATURES])}
 DOUBLED = {"predict": lambda model, rows: 2 * model.predict(rows[FEATURES])}
 
@@ -44,6 +44,7 @@ def test_a_change_needs_the_rows_of_every_group(before, now, cause):
     )
 
 
+@pytest.mark.core
 def test_the_same_function_carries_and_a_fit_function_of_another_task_does_not(spark, tmp_path):
     df = sales(3)
     base = trained(df, fit, **PLAIN)

@@ -11,7 +11,7 @@ from mlflow_spark_groups.errors import TrainingError
 from mlflow_spark_groups.training import encoder
 from tests.support.data import assert_close, sales, to_spark, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 
 
 class Watched(Ridge):
@@ -54,6 +54,7 @@ def assert_same_pack(one, other, rows):
 
 
 @pytest.mark.parametrize("on_spark", [False, True])
+@pytest.mark.core
 def test_a_rerun_fits_what_failed_or_changed(spark, tmp_path, on_spark):
     rows, options = sales(20), {"test_size": 0.2, "fallback": True}
     given = (lambda df: to_spark(spark, df, tmp_path)) if on_spark else (lambda df: df)

@@ -13,7 +13,7 @@ from mlflow_spark_groups.errors import InputError, TrainingError
 from mlflow_spark_groups.training import calibration, job, task
 from tests.support.data import assert_close, to_spark, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 X, KEY = ["a", "b", "c"], ["region", "store"]
 
 
@@ -120,6 +120,7 @@ def test_pooling_is_near_the_better_of_own_and_global_and_beats_both_in_between(
 
 
 @pytest.mark.parametrize("estimator", [Ridge(), KNeighborsRegressor(3)])
+@pytest.mark.core
 def test_every_interface_gives_the_blend_and_its_interval(estimator, spark, tmp_path):
     df = simulated(0.3, np.arange(8, 44, 3))
     info = sg.train(

@@ -20,7 +20,7 @@ from mlflow_spark_groups.errors import InputError, TrainingError
 from mlflow_spark_groups.training import isolation
 from tests.support.data import FEATURES, assert_close, fit_each, predict_each, sales, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 AS_IS = {"predict": lambda _, rows: rows.price, "n_jobs": 2}  # for a fit function that returns no model
 
 

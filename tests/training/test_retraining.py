@@ -13,13 +13,14 @@ import mlflow_spark_groups as sg
 from mlflow_spark_groups.training.fingerprints import digest
 from tests.support.data import assert_close, fit_each, predict_each, sales, to_spark, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 
 
 def shifted(df, store):
     return df.assign(sales=df.sales + (df.store == store))
 
 
+@pytest.mark.core
 def test_only_new_and_changed_groups_are_refitted_and_the_new_pack_stands_alone(spark, tmp_path):
     df, forest = sales(20, 20), RandomForestRegressor(3)
     first = sg.train(to_spark(spark, df, tmp_path), forest, group_by="store", target="sales")
