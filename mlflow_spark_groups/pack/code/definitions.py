@@ -115,6 +115,9 @@ class CodePickler(cloudpickle.Pickler):
 
     def __init__(self, seen: set[Any], buffer_callback: BufferCallback | None = None) -> None:
         self._file = io.BytesIO()
+        self.dispatch_table = dict(
+            self.dispatch_table
+        )  # cloudpickle's ChainMap is slow to ask about each object
         super().__init__(self._file, protocol=5, buffer_callback=buffer_callback)
         self.seen = seen
         self._namespaces: dict[int, Namespace] = {}

@@ -27,11 +27,15 @@ def same(ours: Any, theirs: Any) -> bool:
     """Whether two objects have the same types and attributes throughout, numbers to within the tolerance."""
     if type(ours) is not type(theirs):
         return False
+    if ours is theirs:
+        return True
     if isinstance(theirs, np.ma.MaskedArray):  # what is under the mask is arbitrary
         return ours.dtype == theirs.dtype and same(ours.tolist(), theirs.tolist())
     if isinstance(theirs, np.ndarray):
         if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
             return False
+        if not theirs.dtype.hasobject and ours.tobytes() == theirs.tobytes():
+            return True
         if theirs.dtype.names:
             return all(same(ours[name], theirs[name]) for name in theirs.dtype.names)
         if theirs.dtype.kind != "f":
@@ -56,11 +60,7 @@ def same(ours: Any, theirs: Any) -> bool:
         )
     if isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(same, ours, theirs))
-    if (
-        theirs is None
-        or isinstance(theirs, int | str | bytes | type | np.generic | np.dtype | set)
-        or ours is theirs
-    ):
+    if isinstance(theirs, int | str | bytes | type | np.generic | np.dtype | set):
         return bool(ours == theirs)
     try:
         return same(ours.__reduce_ex__(4)[1:3], theirs.__reduce_ex__(4)[1:3])
