@@ -130,7 +130,7 @@ class Task:
     ) -> None:
         self.level, self.job, self._link, self._writer = level, level.job, link, writer
         self.result = TaskResult(link.put, self.job.spec)
-        self._fitter, self._piece_size, self._piece_rows = fitter, 1, 0.0
+        self._fitter, self._piece_size, self._rows_a_second = fitter, 1, 0.0
         self._is_isolated = isinstance(fitter, FitPool)
         # One process stores the pieces of all the workers, so many workers get longer pieces.
         guarded = GUARDED_PIECE_SECONDS * max(1, self.job.processes / 4)
@@ -151,13 +151,20 @@ class Task:
                 due, self._all_failed = np.setdiff1d(due, finished), False
         groups = _Groups(chunk, rows, fingerprints, ids)
         while len(due) and not self.result.gave_up:
-            count = max(
-                1, np.cumsum(chunk.sizes[due[: self._piece_size]]).searchsorted(self._piece_rows, "right")
-            )
+            count = self._next_piece(chunk.sizes[due])
             self._submit(groups, due[:count])
             due = due[count:]
             if self._is_hopeless:
                 self.await_fits()  # failures come back sooner than models
+
+    def _next_piece(self, sizes: np.ndarray) -> int:
+        """How many of the waiting groups, which have these sizes, to fit at once."""
+        rows = self._rows_a_second * self._piece_seconds
+        if self.job.processes > 1 and not self._writer:
+            # Each piece costs milliseconds, and only the last must be short for the workers to end together.
+            share = sizes.sum() / (4 * self.job.processes)
+            rows = np.clip(share, rows, self._rows_a_second * PIECE_SECONDS)
+        return max(1, int(np.cumsum(sizes[: self._piece_size]).searchsorted(rows, "right")))
 
     @property
     def _is_hopeless(self) -> bool:
@@ -188,7 +195,7 @@ class Task:
         self._all_failed &= bool((selection.columns["status"] == "failed").all())
         if seconds:
             # Pieces grow up to their limits, and slowly while nothing but failures is seen.
-            self._piece_rows = groups.chunk.sizes[members].sum() * self._piece_seconds / seconds
+            self._rows_a_second = groups.chunk.sizes[members].sum() / seconds
             grown = max(self._piece_size, (2 if self._all_failed else 8) * len(members))
             self._piece_size = max(1, min(grown, PIECE_BYTES * len(members) // selection.table.nbytes))
 
