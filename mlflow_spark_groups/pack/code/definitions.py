@@ -115,9 +115,8 @@ class CodePickler(cloudpickle.Pickler):
 
     def __init__(self, seen: set[Any], buffer_callback: BufferCallback | None = None) -> None:
         self._file = io.BytesIO()
-        self.dispatch_table = dict(
-            self.dispatch_table
-        )  # cloudpickle's ChainMap is slow to ask about each object
+        # cloudpickle's table is a ChainMap, which is slow to ask about each object.
+        self.dispatch_table = dict(super().dispatch_table)
         super().__init__(self._file, protocol=5, buffer_callback=buffer_callback)
         self.seen = seen
         self._namespaces: dict[int, Namespace] = {}
