@@ -34,7 +34,7 @@ EXTRAS["test"] = [
     "pyftpdlib",
     "pytest",
     "pytest-timeout",
-    "pytest-xdist",
+    "pytest-xdist>=3.8",
     "ruff",
     "statsmodels",
     "uv",

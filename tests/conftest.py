@@ -6,6 +6,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests.support.clusters import QUICK_JVM
+
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     AWS_EC2_METADATA_DISABLED="true",
@@ -15,6 +17,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
     MLFLOW_SPARK_GROUPS_COMPILE="always",  # or jobs as small as these would never reach the compiled kernels
+    SPARK_SUBMIT_OPTS=QUICK_JVM,
     PYSPARK_PYTHON=sys.executable,
     PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
 )
@@ -34,7 +37,6 @@ def spark():
         .config("spark.ui.enabled", "false")
         .config("spark.ui.showConsoleProgress", "false")
         .config("spark.sql.shuffle.partitions", "4")
-        .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")
         .getOrCreate()
     )
     session.sparkContext.setLogLevel("OFF")

@@ -34,8 +34,7 @@ from sklearn.linear_model import LinearRegression
 
 assert "site-packages" in sg.__file__ and importlib.resources.files(sg).joinpath("py.typed").is_file()
 mlflow.set_experiment(experiment_id=mlflow.create_experiment("job", f"spark-file://{os.getcwd()}/artifacts"))
-builder = SparkSession.builder.config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")
-spark = builder.master("local[1]").getOrCreate()
+spark = SparkSession.builder.master("local[1]").getOrCreate()
 df = spark.range(60).selectExpr("id % 3 as store", "id * 1D as price", "id * (id % 3) * 1D as sales")
 uri = sg.train(df, LinearRegression(), group_by="store", target="sales").model_uri
 scored = df.withColumn("prediction", mlflow.pyfunc.spark_udf(spark, uri)(F.struct("store", "price")))
@@ -81,13 +80,19 @@ def sources(tmp_path_factory):
     return built | {"git": f"git+{(folder / 'clone').as_uri()}"}
 
 
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """One environment for all forms, so that the libraries are installed and compiled once."""
+    run("uv", "venv", "--python", sys.executable, folder := tmp_path_factory.mktemp("new"))
+    return folder / "bin" / "python"
+
+
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
-def test_an_install_runs_the_main_job(sources, form, tmp_path, monkeypatch):
-    python = tmp_path / "new" / "bin" / "python"
+def test_an_install_runs_the_main_job(sources, python, form, monkeypatch):
     monkeypatch.setenv("PYSPARK_PYTHON", str(python))
     monkeypatch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
-    run("uv", "venv", "--python", sys.executable, "new")
-    run("uv", "pip", "install", "--python", python, f"mlflow-spark-groups @ {sources[form]}")
+    # --exact removes all that this form does not ask for.
+    run("uv", "pip", "install", "--exact", "--python", python, f"mlflow-spark-groups @ {sources[form]}")
     run(python, "-c", BASE_INSTALL)
     run(python.with_name("mlflow-spark-groups"), "--help")
     run("uv", "pip", "install", "--python", python, f"mlflow-spark-groups[spark] @ {sources[form]}")

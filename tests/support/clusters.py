@@ -18,7 +18,8 @@ from tests.support.processes import free_ports, listening, running, wait_until
 
 REPOSITORY = Path(__file__).parents[2]
 NOBODY = 65534
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+# For short jobs. With the first option alone, compiled code would get a fifth of its usual room.
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m -XX:+UseSerialGC"
 
 
 def spark_home():
