@@ -51,7 +51,7 @@ def tracking_uri(tmp_path_factory):
 
 @pytest.fixture
 def experiment(tracking_uri, tmp_path):
-    """A new, active experiment whose artifacts go to ``tmp_path / "artifacts"``."""
+    """A new, active experiment whose artifacts go to ``tmp_path / "artifacts"``. All tests share its registry."""
     import mlflow
 
     mlflow.set_tracking_uri(tracking_uri)

@@ -104,8 +104,8 @@ def test_a_packed_bundle_is_registered_and_scored_on_spark_without_pickles(
     spark, experiment, tmp_path, monkeypatch
 ):
     frame = pd.read_parquet(RECORDED / "tree.parquet")
-    sg.log_model(sg.load_mleap(RECORDED / "tree.zip"), registered_model_name="bundle")
-    uri, df = "models:/bundle/1", to_spark(spark, frame)
+    sg.log_model(sg.load_mleap(RECORDED / "tree.zip"), registered_model_name="tree")
+    uri, df = "models:/tree/1", to_spark(spark, frame)
     score = mlflow.pyfunc.spark_udf(spark, uri)
     scored = df.select("expected", score(F.struct(*NUMBERS, "town")).alias("prediction")).toPandas()
     assert_same(scored.prediction, scored.expected)
