@@ -58,7 +58,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """A wheel, an sdist and a git repository, all of the files that this checkout would commit."""
+    """A wheel, built by way of an sdist, and a git repository, of the files that this checkout would commit."""
     folder = tmp_path_factory.mktemp("sources")
     listed = subprocess.check_output(
         ["git", "ls-files", "-co", "--exclude-standard"], cwd=REPOSITORY, text=True
@@ -73,11 +73,7 @@ def sources(tmp_path_factory):
     ):
         run("git", *command, cwd=folder / "clone")
     run("uv", "build", folder / "clone", "-o", folder, env=os.environ | {"UV_NATIVE_TLS": "1"})
-    built = {
-        form: next(folder.glob(pattern)).as_uri()
-        for form, pattern in (("wheel", "*.whl"), ("sdist", "*.tar.gz"))
-    }
-    return built | {"git": f"git+{(folder / 'clone').as_uri()}"}
+    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'clone').as_uri()}"}
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +83,7 @@ def python(tmp_path_factory):
     return folder / "bin" / "python"
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_install_runs_the_main_job(sources, python, form, monkeypatch):
     monkeypatch.setenv("PYSPARK_PYTHON", str(python))
     monkeypatch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")

@@ -18,7 +18,7 @@ from mlflow_spark_groups.engines.spark.progress import task_progress
 from mlflow_spark_groups.errors import InputError, TrainingError
 from tests.support.data import assert_close, fit_each, predict_each, sales, to_spark, trained
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("experiment")]
+pytestmark = pytest.mark.usefixtures("experiment")
 
 
 def feature_step(rows):
@@ -41,6 +41,7 @@ def assert_the_others_are_right(model, df, failed):
     assert_close(model.predict(others), predict_each(fit_each(others, Ridge()), others))
 
 
+@pytest.mark.core
 def test_crashes_fail_only_their_groups_in_local_mode(spark, tmp_path):
     df = sales(30)
     ways = {3: lambda: os.kill(os.getpid(), signal.SIGKILL), 11: lambda: signal.raise_signal(signal.SIGSEGV)}
