@@ -151,20 +151,20 @@ class Task:
                 due, self._all_failed = np.setdiff1d(due, finished), False
         groups = _Groups(chunk, rows, fingerprints, ids)
         while len(due) and not self.result.gave_up:
-            count = self._next_piece(chunk.sizes[due])
+            count = self._next_piece(chunk.sizes, due)
             self._submit(groups, due[:count])
             due = due[count:]
             if self._is_hopeless:
                 self.await_fits()  # failures come back sooner than models
 
-    def _next_piece(self, sizes: np.ndarray) -> int:
-        """How many of the waiting groups, which have these sizes, to fit at once."""
+    def _next_piece(self, sizes: np.ndarray, due: np.ndarray) -> int:
+        """How many of the groups that are due to fit at once. ``sizes`` are those of their whole chunk."""
         rows = self._rows_a_second * self._piece_seconds
         if self.job.processes > 1 and not self._writer:
             # Each piece costs milliseconds, and only the last must be short for the workers to end together.
-            share = sizes.sum() / (4 * self.job.processes)
+            share = sizes[due].sum() / (4 * self.job.processes)
             rows = np.clip(share, rows, self._rows_a_second * PIECE_SECONDS)
-        return max(1, int(np.cumsum(sizes[: self._piece_size]).searchsorted(rows, "right")))
+        return max(1, int(np.cumsum(sizes[due[: self._piece_size]]).searchsorted(rows, "right")))
 
     @property
     def _is_hopeless(self) -> bool:
