@@ -66,7 +66,7 @@ def serve():
     if master.startswith("sc://"):
         builder = SparkSession.builder.remote(master)
     else:
-        quick = {f"spark.{side}.extraJavaOptions": QUICK_JVM for side in ("driver", "executor")}
+        quick = {"spark.executor.extraJavaOptions": QUICK_JVM}
         small = {"spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "4"}
         builder = SparkSession.builder.master(master).config(map=quick | small | settings)
     spark = builder.getOrCreate()
